@@ -1,0 +1,89 @@
+"""The bridge to Captum, in both directions."""
+
+import copy
+from typing import Any
+
+import torch
+from captum.concept import Classifier
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_tcav.errors import TCAVError, suggest
+from lightning_tcav.options import ESTIMATORS
+from lightning_tcav.stats import cavs, estimators
+from lightning_tcav.stats.resampling import FOLDS
+from lightning_tcav.stats.span import Span
+
+
+class CAVClassifier(Classifier):
+    """One of our estimators, for use inside Captum.
+
+    ```python
+    captum.concept.TCAV(model, layers, classifier=CAVClassifier("logistic"))
+    ```
+
+    It is deterministic, fits on all the examples and returns unit CAVs, so Captum's `magnitude` is our
+    `sensitivity`. With more than two concepts in a set, each is fitted against the rest.
+
+    Args:
+        estimator: `"mean"`, `"ridge"`, `"logistic"` or `"svm"`.
+    """
+
+    def __init__(self, estimator: str = "mean") -> None:
+        if estimator not in ESTIMATORS:
+            raise TCAVError(f"Unknown estimator {estimator!r}. {suggest(estimator, ESTIMATORS)}")
+        self.estimator = estimator
+
+    def train_and_eval(self, dataloader: DataLoader[Any], **kwargs: Any) -> dict[str, Tensor]:
+        """Fit the CAVs, and return their cross-validated balanced accuracy as `accs`."""
+        inputs, labels = (torch.cat(column).detach() for column in zip(*dataloader, strict=True))
+        inputs = inputs.flatten(1).to(torch.promote_types(inputs.dtype, torch.float32))
+        classes = labels.unique()
+        self._classes: list[int] = classes.tolist()
+        member = (labels == classes[:, None]).to(inputs.device)
+        fold = ((member.cumsum(1) * member).sum(0) - 1) % FOLDS
+        used = fold != torch.arange(-1, FOLDS, device=fold.device)[:, None, None]  # All, then each fold left out.
+        sides = [(side & used).double() for side in (member, ~member)]
+        weights = (sides[0] / sides[0].sum(-1, True).clamp(min=1) - sides[1] / sides[1].sum(-1, True).clamp(min=1)) / 2
+
+        everyone = range(len(inputs))
+        span = Span(inputs, [everyone], everyone)
+        if span.broken:
+            raise TCAVError("Some activations are not finite, so there is no CAV. Check the model and the examples.")
+        kernel = span.kernel([everyone])
+        coefficients, bias = estimators.fit(self.estimator, kernel, weights)
+        self._weights = torch.nn.functional.normalize(span.combine([everyone], coefficients[0]), eps=1e-30)
+        decisions = estimators.decide(kernel.apply(coefficients), bias, weights)
+        return {"accs": estimators.balanced_accuracy(decisions, weights[0] * ~used / len(classes)).float()}
+
+    def weights(self) -> Tensor:
+        """A unit CAV for each of `classes()`."""
+        return self._weights
+
+    def classes(self) -> list[int]:
+        """The concepts' ids."""
+        return self._classes
+
+
+def as_estimator(classifier: Classifier) -> str | cavs.Classifier:
+    """A Captum classifier in the form that an evaluation fits with."""
+    if type(classifier) is CAVClassifier:
+        return classifier.estimator
+
+    def fit(activations: Tensor, weights: Tensor) -> Tensor:
+        # Classifiers take no weights, so a bootstrap's repeats are spelled out.
+        sides = [(sign * weights).clamp(min=0) for sign in (1, -1)]
+        rows = torch.cat([torch.repeat_interleave((side / side[side > 0].min()).round().long()) for side in sides])
+        examples = TensorDataset(activations[rows], (weights[rows] > 0).long())
+        fresh = copy.deepcopy(classifier)  # One that starts from its last solution would leak across draws.
+        with torch.enable_grad():
+            fresh.train_and_eval(DataLoader([examples.tensors], batch_size=None))  # type: ignore[arg-type]
+        vectors, classes = (
+            torch.as_tensor(fresh.weights()).detach(),
+            [int(label) for label in fresh.classes()],
+        )
+        if len(vectors) == 1:  # scikit-learn's convention: one row, pointing to the second class.
+            return vectors[0] if classes[1] == 1 else -vectors[0]
+        return vectors[classes.index(1)]
+
+    return fit

@@ -1,0 +1,115 @@
+"""The `lightning-tcav` command. Each sub-command imports only what it needs."""
+
+import argparse
+import contextlib
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_tcav import __version__
+from lightning_tcav.errors import TCAVError
+
+REGRESSION, ERROR = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        return int(args.run(args))
+    except (TCAVError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except Exception:  # Python's own exit code for a crash is 1, which would read as a regression.
+        traceback.print_exc()
+    return ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-tcav",
+        description="Score concepts in checkpoints, compare results, and write reports.",
+        epilog=f"Exit codes: 0 success, {REGRESSION} regression, {ERROR} error.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    score = commands.add_parser("score", help="score checkpoints, set up as in a LightningCLI config")
+    score.add_argument("checkpoints", nargs="+", help="checkpoint files, or folders of them")
+    score.add_argument("-c", "--config", required=True, help="YAML with model, data and a TCAVCallback")
+    score.add_argument("--model", metavar="CLASS", help="the model's import path, if the YAML has no class_path")
+    score.add_argument("--data", metavar="CLASS", help="the DataModule's import path, likewise")
+    score.add_argument("--device", help="default: cuda if there is one, else cpu")
+    score.add_argument("--trust", action="store_true", help="allow checkpoints that can run code when loaded")
+    score.add_argument("-o", "--output", metavar="FOLDER", help="save each result here, named after its checkpoint")
+    score.set_defaults(run=_score)
+
+    compare = commands.add_parser("compare", help="compare two saved results")
+    compare.add_argument("baseline")
+    compare.add_argument("candidate")
+    compare.add_argument("--tolerance", type=float, help="how much change in asinh(effect) is noise")
+    compare.set_defaults(run=_compare)
+
+    for command in (score, compare):
+        command.add_argument("--format", choices=("table", "json", "csv"), default="table", help="of what is printed")
+        command.add_argument("--report", metavar="HTML", help="also write a report")
+
+    report = commands.add_parser("report", help="write an HTML report of saved results")
+    report.add_argument("results", nargs="+", help="one result, or a history as several files or a folder")
+    report.add_argument("-o", "--output", metavar="HTML", required=True)
+    report.set_defaults(run=_report)
+    return parser
+
+
+def _score(args: argparse.Namespace) -> int:
+    import pandas as pd
+
+    from lightning_tcav.config import score_from_config
+
+    with contextlib.redirect_stdout(sys.stderr):  # The user's code may print, and stdout may be parsed.
+        results = score_from_config(args.config, args.checkpoints, args.model, args.data, args.device, args.trust)
+    names = [result.provenance["checkpoint"] for result in results]
+    if args.output:
+        stems = [Path(name).stem for name in names]
+        for position, (stem, result) in enumerate(zip(stems, results, strict=True)):
+            result.save(Path(args.output) / f"{stem}{f'-{position}' * (stems.count(stem) > 1)}.json")
+    frames = [r.to_frame().assign(checkpoint=name, step=r.step) for name, r in zip(names, results, strict=True)]
+    text = "\n\n".join(f"{name}\n{result!r}" for name, result in zip(names, results, strict=True))
+    _emit(args, results, text, pd.concat(frames), {})
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from lightning_tcav.comparison import TOLERANCE, compare
+
+    tolerance = TOLERANCE if args.tolerance is None else args.tolerance
+    comparison = compare(args.baseline, args.candidate, tolerance=tolerance)
+    _emit(args, comparison, repr(comparison), comparison.to_frame(), {"regressed": comparison.regressed})
+    return REGRESSION if comparison.regressed else 0
+
+
+def _report(args: argparse.Namespace) -> int:
+    from lightning_tcav.report import write_report
+    from lightning_tcav.result import TCAVResult
+
+    paths = map(Path, args.results)
+    files = [file for path in paths for file in (sorted(path.glob("[!.]*.json")) if path.is_dir() else [path])]
+    results = [TCAVResult.load(file) for file in files]
+    write_report(
+        sorted(results, key=lambda result: (result.step or 0, result.provenance.get("position", 0))),
+        args.output,
+    )
+    return 0
+
+
+def _emit(args: argparse.Namespace, subject: Any, text: str, frame: Any, summary: dict[str, Any]) -> None:
+    from lightning_tcav import storage
+
+    if args.format == "json":
+        text = json.dumps(summary | {"rows": storage.records(frame)})
+    print(storage.to_csv(frame).rstrip("\n") if args.format == "csv" else text)
+    if args.report:
+        from lightning_tcav.report import write_report
+
+        write_report(subject, args.report)

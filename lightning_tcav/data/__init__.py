@@ -1,0 +1,1 @@
+"""Examples: concepts, the pool and validation batches."""

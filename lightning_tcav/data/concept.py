@@ -1,0 +1,82 @@
+"""What users say a concept is."""
+
+import os
+from collections.abc import Mapping, Sized
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from lightning_tcav.data.folders import concept_folders, image_files
+from lightning_tcav.errors import TCAVError, suggest
+
+
+@dataclass(frozen=True, eq=False)
+class Concept:
+    """A concept's examples, with what to compare them against.
+
+    ```python
+    Concept(striped, negatives=["dotted", "zigzagged"])
+    Concept(margins, groups=patient_ids, nuisance="scanner")
+    ```
+
+    Args:
+        examples: A tensor, array, list of items, Dataset, DataLoader or image folder. Items may carry
+            labels, as validation items do.
+        negatives: What the CAV separates the examples from, in place of the pool: examples, a `Concept`
+            (to give them groups), or the names of other concepts.
+        groups: One id per example, such as its patient. Cross-validation, intervals and permutations keep
+            groups whole. Equal ids in different sets mean the same group.
+        nuisance: Another concept's name. Adds rows named `"<concept> without <nuisance>"`, with that
+            concept's direction projected out.
+        check_scale: Set to `False` if the values really are far larger or smaller than validation inputs.
+    """
+
+    examples: Any
+    _: KW_ONLY
+    negatives: Any = None
+    groups: Any = None
+    nuisance: str | None = None
+    check_scale: bool = True
+
+
+def as_concept(source: Any) -> Concept:
+    if isinstance(source, Concept):
+        return replace(source, examples=getattr(source.examples, "data_iter", source.examples))
+    return Concept(getattr(source, "data_iter", source))  # Captum keeps its examples in `data_iter`.
+
+
+def named_concepts(concepts: Any) -> dict[str, Concept]:
+    """Any accepted form of the `concepts` option as a mapping, checked as far as it can be without data."""
+    if isinstance(concepts, str | os.PathLike):
+        pairs = list(concept_folders(concepts).items())
+    elif isinstance(concepts, Mapping):
+        pairs = [(str(name), source) for name, source in concepts.items()]
+    elif isinstance(concepts, list | tuple) and all(hasattr(concept, "data_iter") for concept in concepts):
+        pairs = [(concept.name, concept) for concept in concepts]
+    else:
+        raise TCAVError(
+            f"`concepts` is a {type(concepts).__name__}. Name each one, as in concepts={{'striped': examples}}, "
+            "or give a folder of sub-folders or a list of Captum Concepts."
+        )
+    named = {name: as_concept(source) for name, source in pairs}
+    if not named:
+        raise TCAVError("`concepts` is empty. Give at least one, as in concepts={'striped': examples}.")
+    rows = [name for name, _ in pairs] + [corrected_name(n, c) for n, c in named.items() if c.nuisance]
+    for name in rows:
+        if not name or rows.count(name) > 1:
+            raise TCAVError(f"The concept name {name!r} is blank or taken twice. Give each its own name.")
+    for name, concept in named.items():
+        source = concept.examples
+        if isinstance(source, str | os.PathLike):
+            image_files(source, f"Concept {name!r}")
+        elif source is None or (isinstance(source, Sized) and not hasattr(source, "dataset") and not len(source)):
+            raise TCAVError(f"Concept {name!r} is empty. Give it examples; 30 or more work well.")
+        if concept.nuisance is not None and concept.nuisance not in named.keys() - {name}:
+            raise TCAVError(
+                f"The nuisance of {name!r} must be another concept's name, not {concept.nuisance!r}. "
+                + suggest(concept.nuisance, [other for other in named if other != name])
+            )
+    return named
+
+
+def corrected_name(name: str, concept: Concept) -> str:
+    return f"{name} without {concept.nuisance}"

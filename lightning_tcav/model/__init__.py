@@ -1,0 +1,1 @@
+"""Model access: activations and gradients, leaving the model as it was."""

@@ -1,0 +1,295 @@
+"""Matplotlib figures of a result or a history. They use no pyplot state, so any thread may draw them."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+from PIL import Image
+
+from lightning_tcav.errors import TCAVError, suggest
+from lightning_tcav.result import History, TCAVResult, history_frame
+
+MAX_CONCEPTS, MAX_LAYERS, MAX_TARGETS = 6, 4, 20
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_HIGHLIGHTS = 3
+_EFFECT_RANGE = 3.0
+
+
+def plot_scores(history: History) -> Figure:
+    """Score curves with their 95% intervals and the random baseline, for each concept and layer.
+
+    Each concept's three targets with the largest effects are in colour.
+    """
+    frame = history_frame(history)
+    latest = frame[frame["step"] == frame["step"].iloc[-1]]
+    concepts, layers = (
+        _strongest(latest, "concept", MAX_CONCEPTS),
+        list(latest["layer"].unique())[:MAX_LAYERS],
+    )
+    figure, axes = grid(len(concepts), len(layers), _title("Score, 95% interval and random baseline (dashed)", latest))
+    for concept, row in zip(concepts, axes, strict=True):
+        own = latest[latest["concept"] == concept]
+        bold, faint = _strongest(own, "target", _HIGHLIGHTS), _strongest(own, "target", MAX_TARGETS)
+        for layer, ax in zip(layers, row, strict=True):
+            panel = frame[(frame["concept"] == concept) & (frame["layer"] == layer) & frame["target"].isin(faint)]
+            for target, curve in panel.groupby("target", sort=False):
+                step, score = curve["step"].to_numpy(), curve["score"].to_numpy()
+                if target not in bold:
+                    ax.plot(step, score, color="0.8", lw=0.7, zorder=0)
+                    continue
+                colour, bounds = COLOURS[bold.index(target)], (curve["score_low"], curve["score_high"])
+                ax.plot(step, score, color=colour, marker="o", ms=2.5, label=label(target, "class "))
+                if len(step) > 1:
+                    ax.fill_between(step, *bounds, color=colour, alpha=0.12, lw=0)
+                else:
+                    ax.vlines(step, *bounds, color=colour, alpha=0.3, lw=4)
+            ax.plot(panel.groupby("step")["random_score"].mean(), color="0.25", ls="--", lw=1, marker="_")
+            ax.set(ylim=(-0.04, 1.04), yticks=[0, 0.5, 1])
+            ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+            _name_panel(ax, concept, layer, panel.tail(1) if panel["score"].isna().all() else None)
+        row[0].set_ylabel("score")
+        _legend(row[-1], row)
+    for ax in axes[-1]:
+        ax.set_xlabel("step")
+    return figure
+
+
+def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
+    """Concepts by classes, coloured by effect and labelled with the score. A star marks significance.
+
+    Args:
+        layer: Show only this layer, in place of a panel for each.
+    """
+    frame = history_frame(result)
+    layers = list(frame["layer"].unique())
+    if layer is not None and layer not in layers:
+        raise TCAVError(f"This result has no layer {layer!r}. {suggest(layer, layers)}")
+    layers = layers[:MAX_LAYERS] if layer is None else [layer]
+    frame = frame[frame["layer"].isin(layers)]
+    concepts, targets = _strongest(frame, "concept", MAX_TARGETS), _strongest(frame, "target", MAX_TARGETS)
+    shown = f" ({len(targets)} strongest classes)" * (frame["target"].nunique() > len(targets))
+    slanted = max(len(str(target)) for target in targets) > 5
+    figure, axes = grid(
+        len(layers),
+        1,
+        f"Scores, coloured by effect; * significant{shown}",
+        size=(max(0.55 * len(targets), 2.6), max(0.42 * len(concepts), 0.7)),
+        left=0.3 + 0.08 * max(len(label(concept)) for concept in concepts),
+        right=1.0,
+        gap=1.5 if slanted else 0.7,
+    )
+    for name, (ax,) in zip(layers, axes, strict=True):
+        rows = frame[(frame["layer"] == name) & frame["concept"].isin(concepts) & frame["target"].isin(targets)]
+        effects = np.full((len(concepts), len(targets)), np.nan)
+        for row in rows.itertuples():
+            y, x = concepts.index(row.concept), targets.index(row.target)
+            effects[y, x] = row.effect
+            text = ("n/a" if np.isnan(row.score) else f"{row.score:.2f}") + "*" * row.significant
+            colour, weight = (
+                "white" if abs(row.effect) > 1.8 else "black",
+                "bold" if row.significant else "normal",
+            )
+            ax.text(x, y, text, ha="center", va="center", size=8, color=colour, weight=weight)
+        image = ax.imshow(effects, cmap="RdBu_r", vmin=-_EFFECT_RANGE, vmax=_EFFECT_RANGE, aspect="auto")
+        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if slanted else {}
+        ax.set_xticks(range(len(targets)), [label(target) for target in targets], **slant)
+        ax.set_yticks(range(len(concepts)), [label(concept) for concept in concepts])
+        ax.set_title(label(name, limit=50), size=9, y=1)
+        bar = ax.inset_axes((1.03, 0, 0.03, 1))
+        figure.colorbar(image, cax=bar, ticks=[-_EFFECT_RANGE, 0, _EFFECT_RANGE], label="effect")
+    return figure
+
+
+def plot_sensitivities(result: TCAVResult) -> Figure:
+    """The per-example sensitivities of each class: median, quartiles, and 5th to 95th percentile."""
+    frame = history_frame(result)
+    targets = _strongest(frame, "target", 10)
+    figure, panels = _panels(frame, "Sensitivities: median, quartiles and 5-95%", size=(2.6, 0.5 + 0.16 * len(targets)))
+    for ax, rows in panels:
+        rows = rows[rows["target"].isin(targets)]
+        y = [targets.index(target) for target in rows["target"]]
+        ax.axvline(0, color="0.4", lw=0.8)
+        ax.hlines(y, rows["sensitivity_q05"], rows["sensitivity_q95"], color=COLOURS[0], lw=1)
+        ax.hlines(y, rows["sensitivity_q25"], rows["sensitivity_q75"], color=COLOURS[0], lw=5)
+        ax.plot(rows["sensitivity_q50"], y, "|", color="black")
+        ax.set_yticks(range(len(targets)), [label(target, limit=9) for target in targets])
+        ax.set_ylim(len(targets) - 0.4, -0.6)
+        ax.xaxis.set_major_locator(MaxNLocator(4))
+    return figure
+
+
+def plot_cavs(history: History) -> Figure:
+    """Each CAV's cross-validated accuracy, and the angle that it has turned by since the evaluation before."""
+    frame = history_frame(history).drop_duplicates(["concept", "layer", "step"])
+    results = [result for result in ([history] if isinstance(history, TCAVResult) else history) if not result.missing]
+    turns = {
+        (step, concept, layer): degrees
+        for step, result in zip(frame["step"].unique(), results, strict=False)
+        if "rotation" in result.tables
+        for concept, layer, degrees in result.tables["rotation"].itertuples(index=False)
+    }
+    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
+    figure, axes = grid(2, len(layers), "CAV accuracy and rotation")
+    for layer, (upper, lower) in zip(layers, axes.T, strict=True):
+        for concept, colour in zip(concepts, COLOURS, strict=False):
+            rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer)]
+            style: dict[str, Any] = {"color": colour, "marker": "o", "ms": 2.5}
+            upper.plot(rows["step"], rows["cav_accuracy"], label=label(concept, " "), **style)
+            lower.plot(rows["step"], [turns.get((step, concept, layer), np.nan) for step in rows["step"]], **style)
+        upper.axhline(0.5, color="0.25", ls="--", lw=1)
+        upper.set_title(label(layer, limit=36), size=9, y=1)
+        upper.set_ylim(0.3, 1.03)
+        lower.set(xlabel="step", xlim=upper.get_xlim(), ylim=(0, None))
+    axes[0, 0].set_ylabel("accuracy")
+    axes[1, 0].set_ylabel("degrees turned")
+    _legend(axes[0, -1], axes[0])
+    return figure
+
+
+def plot_depth(result: TCAVResult) -> Figure:
+    """Each concept's score and effect across the layers. Filled markers are significant."""
+    frame = history_frame(result)
+    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())
+    targets = _strongest(frame, "target", _HIGHLIGHTS)
+    title = _title("Across depth, with 95% intervals; filled is significant", frame)
+    figure, axes = grid(2, len(concepts), title, size=(2.2, 1.6), gap=0.9)
+    for concept, column in zip(concepts, axes.T, strict=True):
+        for ax, measure, level in zip(column, ("score", "effect"), (0.5, 0), strict=True):
+            for offset, target in enumerate(targets):
+                rows = frame[(frame["concept"] == concept) & (frame["target"] == target)]
+                x = rows["layer"].map(layers.index).to_numpy() + 0.07 * (offset - (len(targets) - 1) / 2)
+                colour, starred = COLOURS[offset], rows["significant"].to_numpy()
+                ax.vlines(x, rows[f"{measure}_low"], rows[f"{measure}_high"], color=colour, alpha=0.4)
+                ax.plot(
+                    x,
+                    rows[measure],
+                    color=colour,
+                    marker="o",
+                    ms=5,
+                    mfc="white",
+                    label=label(target, "class "),
+                )
+                ax.plot(x[starred], rows[measure][starred], "o", color=colour, ms=5)
+            ax.axhline(level, color="0.25", ls="--", lw=1)
+            ax.set_xticks(range(len(layers)), [label(layer[-14:]) for layer in layers], rotation=25, ha="right")
+            ax.set_xlim(-0.4, len(layers) - 0.6)
+        column[0].set_ylim(-0.04, 1.04)
+        column[0].set_title(label(concept), size=9, y=1)
+        column[1].sharey(axes[1, 0])
+    axes[1, 0].autoscale(axis="y")
+    axes[0, 0].set_ylabel("score")
+    axes[1, 0].set_ylabel("effect")
+    _legend(axes[0, -1], axes[0])
+    return figure
+
+
+def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
+    """The validation examples most and least aligned with a CAV. Needs `audit="examples"`."""
+    table = result.to_frame("extremes")
+    rows = table[(table["concept"] == concept) & (table["layer"] == layer)]
+    if rows.empty:
+        known = dict.fromkeys(zip(table["concept"], table["layer"], strict=True))
+        raise TCAVError(f"There are no examples for {concept!r} at {layer!r}. {suggest((concept, layer), known)}")
+    title, count = f"Alignment with {label(concept)} at {label(layer)}", len(rows) // 2
+    pictures = bool(rows["image"].iloc[0])
+    size = (1.1, 1.1) if pictures else (7.0, 0.22 * count)
+    figure, axes = grid(2, count if pictures else 1, title, size=size, left=0.5, right=0.2, gap=0.35, across=0.1)
+    for row, (end, examples) in zip(axes, rows.groupby("end", sort=False), strict=True):
+        row[0].set_ylabel(end)
+        for position, example in enumerate(examples.to_dict("records")):
+            ax = row[position if pictures else 0]
+            ax.set(xticks=[], yticks=[])
+            if pictures:
+                ax.imshow(Image.open(io.BytesIO(base64.b64decode(example["image"]))), cmap="gray")
+                ax.set_title(f"#{example['index']}  {example['alignment']:+.2f}", size=8, y=1)
+            else:
+                line = f"{example['alignment']:+.2f}  {label(example['text'], limit=95)}"
+                ax.text(0.01, 1 - (position + 0.5) / count, line, size=8, va="center")
+    return figure
+
+
+def pixels(figure: Figure) -> NDArray[np.uint8]:
+    """The figure as an RGB array."""
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
+
+
+def label(name: Any, lead: str = "", limit: int = 28) -> str:
+    """A user's text, shortened, and kept from being read as mathematics."""
+    text = " ".join(str(name).split())
+    return lead + (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:  # Notebooks show a figure only if pyplot is active, or it does this.
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
+def grid(
+    rows: int,
+    columns: int,
+    title: str,
+    *,
+    size: tuple[float, float] = (2.6, 1.6),
+    left: float = 0.75,
+    right: float = 1.9,
+    gap: float = 0.65,
+    across: float = 0.6,
+) -> tuple[Figure, NDArray[Any]]:
+    """Panels of `size` inches. Margins are fixed, since a layout engine would double the drawing time."""
+    width = left + columns * (size[0] + across) - across + right
+    height = 0.65 + rows * (size[1] + gap) - 0.1
+    figure = _Figure(figsize=(max(width, 0.4 + 0.085 * len(title)), height), dpi=100)
+    full = figure.get_figwidth()
+    spacing = {"left": left / full, "right": (width - right) / full, "wspace": across / size[0]}
+    spacing |= {"top": 1 - 0.65 / height, "bottom": (gap - 0.1) / height, "hspace": gap / size[1]}
+    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=spacing)
+    figure.text(0.15 / full, 1 - 0.25 / height, title, size=10, weight="bold")
+    for ax in axes.flat:
+        ax.tick_params(labelsize=8)
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _panels(frame: pd.DataFrame, title: str, size: tuple[float, float]) -> tuple[Figure, Iterator[tuple[Axes, Any]]]:
+    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
+    figure, axes = grid(len(concepts), len(layers), _title(title, frame), size=size, left=0.9, right=0.3, across=0.85)
+
+    def panels() -> Iterator[tuple[Axes, Any]]:
+        for (row, column), ax in np.ndenumerate(axes):
+            _name_panel(ax, concepts[row], layers[column], None)
+            yield ax, frame[(frame["concept"] == concepts[row]) & (frame["layer"] == layers[column])]
+
+    return figure, panels()
+
+
+def _name_panel(ax: Axes, concept: str, layer: str, unmeasured: pd.DataFrame | None) -> None:
+    ax.set_title(f"{label(concept, limit=24)} at {label(layer[-20:])}", size=9, y=1)
+    if unmeasured is not None and len(unmeasured):
+        ax.text(0.5, 0.5, unmeasured["status"].iloc[0], transform=ax.transAxes, ha="center", color="0.4")
+
+
+def _legend(ax: Axes, sources: Sequence[Axes] | NDArray[Any]) -> None:
+    entries = {text: line for source in sources for line, text in zip(*source.get_legend_handles_labels(), strict=True)}
+    ax.legend(entries.values(), entries, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+
+
+def _title(text: str, frame: pd.DataFrame) -> str:
+    return text + f"; {MAX_CONCEPTS} strongest concepts" * (frame["concept"].nunique() > MAX_CONCEPTS)
+
+
+def _strongest(frame: pd.DataFrame, key: str, limit: int) -> list[Any]:
+    """At most `limit` values of `key`, those with the largest effects, in the table's own order."""
+    sizes = frame["effect"].abs().groupby(frame[key], sort=False).max().fillna(-1)
+    kept = set(sizes.nlargest(limit).index)
+    return [value for value in sizes.index if value in kept]

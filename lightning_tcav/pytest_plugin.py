@@ -1,0 +1,41 @@
+"""The `tcav_regression` fixture. pytest imports this at every start, so it imports nothing heavy."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+@pytest.fixture
+def tcav_regression(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """`tcav_regression(result)` checks a result against the baseline stored for this test.
+
+    It is built on pytest-regressions: the first run stores the baseline and fails, and `--force-regen`
+    replaces it. It takes `basename=` to share a baseline among tests, and `compare`'s `tolerance=`.
+    """
+    from lightning_tcav.errors import TCAVError
+    from lightning_tcav.testing import assert_no_regression
+
+    if not request.config.pluginmanager.hasplugin("regressions"):
+        pytest.fail("tcav_regression needs pytest-regressions. Install it: pip install pytest-regressions")
+    files = request.getfixturevalue("file_regression")
+
+    def check(result: Any, *, basename: str | None = None, **options: Any) -> None:
+        __tracebackhide__ = True
+
+        def judge(obtained: Path, stored: Path) -> None:
+            __tracebackhide__ = True
+            try:
+                assert_no_regression(stored, obtained, **options)
+            except TCAVError as error:  # Only a failed assertion lets `--force-regen` store a new baseline.
+                raise AssertionError(str(error)) from None
+
+        if result.missing:
+            raise AssertionError(repr(result))
+        with tempfile.TemporaryDirectory() as folder:
+            result.tables_only().save(path := Path(folder) / "result.json")
+            files.check(path.read_bytes(), binary=True, extension=".json", basename=basename, check_fn=judge)
+
+    return check

@@ -1,0 +1,155 @@
+"""The outcome of one evaluation. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lightning_tcav import display, storage
+from lightning_tcav.errors import TCAVError, suggest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+KEYS = ["concept", "layer", "target"]
+COLUMNS = [
+    *KEYS,
+    *(
+        "n",
+        "score",
+        "score_low",
+        "score_high",
+        "random_score",
+        "sensitivity",
+        "effect",
+        "effect_low",
+        "effect_high",
+    ),
+    *("cav_accuracy", "learnable", "p_value", "p_adjusted", "significant", "status"),
+    *("sensitivity_q05", "sensitivity_q25", "sensitivity_q50", "sensitivity_q75", "sensitivity_q95"),
+]
+_REQUESTS = {
+    "subgroups": "subgroups=...",
+    "examples": "audit='examples'",
+    "extremes": "audit='examples'",
+    "interventions": "audit='interventions'",
+}
+
+
+class Histogram(NamedTuple):
+    centres: NDArray[np.float64]
+    counts: Mapping[Any, NDArray[np.int32]]  # By target.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TCAVResult:
+    """Scores and verdicts for every concept, layer and target, with a record of what was measured.
+
+    Attributes:
+        tables: The tables by name. `to_frame` returns a copy of one.
+        provenance: Layers, output, estimator, pooling, seed, step, versions and the examples' fingerprints.
+        cavs: Unit vectors by concept and layer. Of a history, only the latest result keeps them.
+        histograms: The sensitivities' distributions by concept and layer, kept like `cavs`.
+    """
+
+    tables: Mapping[str, pd.DataFrame]
+    provenance: Mapping[str, Any]
+    cavs: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)
+    histograms: Mapping[tuple[str, str], Histogram] = field(default_factory=dict)
+
+    @classmethod
+    def failed(cls, error: str, **context: Any) -> TCAVResult:
+        """Stands in a history for a validation that could not be measured."""
+        return cls({"scores": pd.DataFrame(columns=COLUMNS)}, {"error": error, **context})
+
+    @property
+    def missing(self) -> bool:
+        """Whether the evaluation failed. `provenance["error"]` then says why, and there are no rows."""
+        return "error" in self.provenance
+
+    @property
+    def step(self) -> int | None:
+        """The Trainer's `global_step` when it was measured, if that is known."""
+        return self.provenance.get("step")
+
+    def to_frame(self, table: str = "scores") -> pd.DataFrame:
+        """A row per concept, layer and target, or another of the result's tables.
+
+        The others are `"cosines"` and, on request, `"subgroups"`, `"examples"`, `"extremes"` and
+        `"interventions"`.
+        """
+        if table not in self.tables:
+            fix = f"Pass {_REQUESTS[table]} to get it." if table in _REQUESTS else suggest(table, self.tables)
+            raise TCAVError(f"This result has no table {table!r}. {fix}")
+        return self.tables[table].copy()
+
+    def cav(self, concept: str, layer: str) -> Tensor:
+        """The unit CAV of all the concept's examples against all its negatives, on the CPU."""
+        if not self.cavs:
+            raise TCAVError(
+                "This result holds no CAVs. Only a fresh result, or the latest of a history, does; "
+                "store them with `save_cavs` and pass that file to `load(path, cavs=...)`."
+            )
+        if (concept, layer) not in self.cavs:
+            raise TCAVError(f"There is no CAV for {concept!r} at {layer!r}. {suggest((concept, layer), self.cavs)}")
+        return self.cavs[concept, layer].clone()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tables and provenance as JSON, a row per line. The file is replaced whole or not at all."""
+        storage.write_atomically(path, storage.dumps(self.tables, self.provenance).encode())
+
+    def save_cavs(self, path: str | os.PathLike[str]) -> None:
+        """Write the CAVs as a NumPy `.npz` archive."""
+        if not self.cavs:
+            self.cav("", "")  # Raises, with the reason.
+        storage.write_cavs(path, {key: vector.numpy() for key, vector in self.cavs.items()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, cavs: str | os.PathLike[str] | None = None) -> TCAVResult:
+        """Read what `save` wrote, and optionally what `save_cavs` wrote. Nothing is unpickled."""
+        tables, provenance = storage.read(path, COLUMNS)
+        if cavs is None:
+            return cls(tables, provenance)
+        import torch
+
+        return cls(tables, provenance, {key: torch.from_numpy(v) for key, v in storage.read_cavs(cavs).items()})
+
+    def tables_only(self) -> TCAVResult:
+        """This result without the parts that grow with the layers' width or the validation set."""
+        return TCAVResult({k: v for k, v in self.tables.items() if k not in ("examples", "extremes")}, self.provenance)
+
+    def __repr__(self) -> str:
+        return display.result_text(self.tables["scores"], self.provenance)
+
+    def _repr_html_(self) -> str:
+        return display.result_html(self.tables["scores"], self.provenance)
+
+
+History = TCAVResult | list[TCAVResult] | tuple[TCAVResult, ...]
+Stored = TCAVResult | str | os.PathLike[str]
+
+
+def as_result(result: Stored) -> TCAVResult:
+    if result is None:
+        raise TCAVError("There is no result yet. Run a validation first.")
+    return result if isinstance(result, TCAVResult) else TCAVResult.load(result)
+
+
+def history_frame(history: History) -> pd.DataFrame:
+    """All the scores of a history in one frame, with a `step` column: the position where it is unknown."""
+    results = [history] if isinstance(history, TCAVResult) else history
+    known = all(result.step is not None for result in results)
+    frames = [
+        result.tables["scores"].assign(step=result.step if known else position)
+        for position, result in enumerate(results)
+        if not result.missing
+    ]
+    if not frames:
+        raise TCAVError("There is no measured result to show. Run a validation first.")
+    return pd.concat(frames, ignore_index=True)

@@ -1,0 +1,67 @@
+"""The effect of a concept on each target, and the permutation test of it."""
+
+from typing import NamedTuple
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from lightning_tcav.stats.resampling import Contrast
+from lightning_tcav.stats.span import Erasure, Span
+
+_TIES = 1 - 1e-9
+
+
+class Effect(NamedTuple):
+    """Per target."""
+
+    size: Tensor
+    margin: Tensor  # Half the width of its 95% interval.
+    statistics: Tensor  # (targets, relabellings), standardised and absolute. The truth is first.
+
+
+def measure_effect(values: Tensor, contrast: Contrast, pool: range, span: Span, erasure: Erasure | None) -> Effect:
+    """Test `g . (mean concept activation - mean negative activation)`, given `values = g . a` per target.
+
+    The effect is that difference in standard deviations of the pool's values.
+    """
+    scale = values[:, pool.start : pool.stop].std(1)
+    extra = torch.zeros_like(scale)
+    if erasure:
+        extra = _erasure_variance(values, contrast, span, erasure)
+        values = erasure.on_values(values)
+    units = contrast.unit_means(values[:, contrast.fits.rows])
+    units = units - units.mean(1, keepdim=True)
+    scale = scale.where(scale > 1e-6 * units.std(1), units.std(1))  # A layer may be silent on the whole pool.
+    differences = (units @ contrast.relabellings.to(units.dtype).T) * (
+        1 / contrast.concept_units + 1 / contrast.negative_units
+    )
+    size = differences[:, 0] / scale
+    variance = (_variance_of_difference(units, contrast) + extra) / scale.square() + size.square() / (2 * len(pool))
+    freedom = max(min(contrast.concept_units, contrast.negative_units) - 1, 1)
+
+    null_variance, null_mean = torch.var_mean(differences, dim=1, keepdim=True)
+    statistics = (differences - null_mean).abs() / null_variance.sqrt()
+    statistics[:, 0] /= (1 + extra / null_variance[:, 0]).sqrt()
+    return Effect(size, float(special.stdtrit(freedom, 0.975)) * variance.sqrt(), statistics.nan_to_num(0, 0, 0))
+
+
+def p_value(observed: Tensor, relabelled: Tensor) -> Tensor:
+    """The share of relabellings, the true one included, whose statistic is at least the observed one."""
+    return (1 + (relabelled >= observed[:, None] * _TIES).sum(-1, dtype=torch.float64)) / (1 + relabelled.shape[-1])
+
+
+def _variance_of_difference(units: Tensor, contrast: Contrast) -> Tensor:
+    sides = units.split([contrast.concept_units, contrast.negative_units], dim=1)
+    return torch.stack([side.var(1) / side.shape[1] for side in sides]).sum(0)
+
+
+def _erasure_variance(values: Tensor, contrast: Contrast, span: Span, erasure: Erasure) -> Tensor:
+    """What the luck of the nuisance's examples adds, by the delta method. Permutations do not see it."""
+    fits = contrast.fits
+    difference = span.combine(fits.sets, 2 * fits.weights[0]).double()
+    share = difference @ erasure.direction / erasure.square
+    rest = span.along(difference - share * erasure.direction).double()
+    influence = share * erasure.on_values(values) + erasure.slope(values).outer(rest)
+    nuisance = erasure.contrast
+    return _variance_of_difference(nuisance.unit_means(influence[:, nuisance.fits.rows]), nuisance)

@@ -1,0 +1,126 @@
+"""The file formats: versioned JSON for results, `.npz` for CAVs, and CSV for spreadsheets."""
+
+import io
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lightning_tcav.errors import TCAVError
+
+FORMAT = "lightning-tcav-result"
+VERSION = 1
+Tables = Mapping[str, pd.DataFrame]
+FilePath = str | os.PathLike[str]
+
+
+def dumps(tables: Tables, provenance: Mapping[str, Any]) -> str:
+    """JSON with one line per setting and per row, so that a diff shows just what moved."""
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+    def block(lines: list[str], indent: str, brackets: str) -> str:
+        body = ",".join(f"\n{indent}  {line}" for line in lines)
+        return f"{brackets[0]}{body}\n{indent}{brackets[1]}"
+
+    def table(frame: pd.DataFrame) -> str:
+        rows = block([encode(row) for row in records(frame)], "      ", "[]")
+        return block([f'"columns": {encode(list(frame.columns))}', f'"rows": {rows}'], "    ", "{}")
+
+    settings = block([f"{encode(key)}: {encode(value)}" for key, value in provenance.items()], "  ", "{}")
+    body = block([f"{encode(name)}: {table(frame)}" for name, frame in tables.items()], "  ", "{}")
+    head = [
+        f'"format": "{FORMAT}"',
+        f'"version": {VERSION}',
+        f'"provenance": {settings}',
+        f'"tables": {body}',
+    ]
+    return block(head, "", "{}") + "\n"
+
+
+def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, dict[str, Any]]:
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise TCAVError(
+            f"{source} is not complete JSON ({error}). It may be truncated, hold merge conflicts or be another "
+            "kind of file. Restore it, or save the result again."
+        ) from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise TCAVError(f"{source} is not a TCAV result. Give a file that `TCAVResult.save` wrote.")
+    if document.get("version") != VERSION:
+        raise TCAVError(
+            f"{source} has format version {document.get('version')!r}, and this release reads up to {VERSION}. "
+            "Upgrade lightning-tcav."
+        )
+    try:
+        tables = {name: _frame(**table) for name, table in document["tables"].items()}
+        scores, provenance = tables["scores"][list(columns)], dict(document["provenance"])
+        scores[["n", "score", "effect", "effect_low", "effect_high", "significant"]].astype(float)
+        if scores.duplicated(list(columns[:3])).any():
+            raise ValueError("a row is there twice")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise TCAVError(f"{source} is damaged ({error!r}). Restore it, or save the result again.") from error
+    return tables, provenance
+
+
+def read(path: FilePath, columns: Sequence[str]) -> tuple[Tables, dict[str, Any]]:
+    return loads(Path(path).read_bytes(), repr(os.fspath(path)), columns)
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows of plain values, with `None` for NaN."""
+    columns = [[None if value != value else value for value in frame[name].tolist()] for name in frame.columns]
+    names = list(frame.columns)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """CSV in which a name such as `=1+1` stays text in a spreadsheet."""
+
+    def defuse(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    texts = {name: frame[name].map(defuse) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+
+
+def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[Any]]) -> None:
+    np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=VERSION)
+    write_atomically(path, buffer.getvalue())
+
+
+def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[Any]]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if archive["version"] != VERSION:
+                raise ValueError(f"its format version is {archive['version']}; upgrade lightning-tcav")
+            return {(c, layer): archive[f"arr_{i}"] for i, (c, layer) in enumerate(archive["names"].tolist())}
+    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise TCAVError(
+            f"Cannot read CAVs from {os.fspath(path)!r} ({error}). Give a file from `save_cavs`."
+        ) from error
+
+
+def write_atomically(path: FilePath, content: bytes) -> None:
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _frame(columns: list[str], rows: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame({name: [np.nan if row[name] is None else row[name] for row in rows] for name in columns})

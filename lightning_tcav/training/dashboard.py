@@ -1,0 +1,98 @@
+"""Sending a validation's scalars and figures to a Trainer's loggers."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_tcav.result import TCAVResult
+from lightning_tcav.training import tags, tensorboard
+from lightning_tcav.training.trainer import inherits
+
+log = logging.getLogger("lightning_tcav")
+Pictures = dict[str, NDArray[np.uint8]]
+# Drawing holds Python's lock, so even in a thread it may take only this share of the run's time.
+_DRAWING_SHARE = 0.05
+
+
+class Dashboard:
+    """Figures are drawn in a thread. When validations come fast some get none, but the last always does."""
+
+    def __init__(self, loggers: Sequence[Any], prefix: str) -> None:
+        self._loggers, self._prefix = loggers, prefix
+        # Capitals sort first, which puts the figures at the top of TensorBoard's opening page.
+        self._group = "TCAV" if prefix == "tcav" else f"TCAV {prefix}"
+        self._takers = [
+            lg for lg in loggers if inherits(lg, "TensorBoardLogger", "MLFlowLogger") or hasattr(lg, "log_image")
+        ]
+        self._painter = ThreadPoolExecutor(1, "lightning_tcav")
+        self._drawing: tuple[Future[Pictures], int] | None = None
+        self._undrawn: tuple[list[TCAVResult], int] | None = None
+        self._rest_until = 0.0
+        self._introduced = False
+
+    def record(self, history: list[TCAVResult], scalars: Mapping[str, float], step: int) -> None:
+        result = history[-1]
+        for logger in self._loggers:
+            if inherits(logger, "TensorBoardLogger") and not result.missing:
+                tensorboard.write(logger, result, scalars, self._prefix, step)
+                if not self._introduced:
+                    tensorboard.introduce(logger, result, self._prefix, self._group, step)
+            else:
+                logger.log_metrics(dict(scalars), step=step)
+                logger.save()
+        if self._takers and not result.missing:
+            self._introduced = True
+            self._undrawn = (list(history), step)
+            self.deliver()
+            if self._drawing is None and time.monotonic() >= self._rest_until:
+                self._draw()
+
+    def deliver(self, wait: bool = False) -> None:
+        """Hand finished figures to the loggers, from the training thread, as loggers expect."""
+        if self._drawing is None or not (wait or self._drawing[0].done()):
+            return
+        (pictures, step), self._drawing = self._drawing, None
+        try:
+            for name, picture in pictures.result().items():
+                for logger in self._takers:
+                    _log_picture(logger, f"{self._group}/{name}", picture, step)
+        except Exception:
+            log.exception("TCAV could not log its figures. Scores are not affected.")
+
+    def close(self) -> None:
+        self.deliver(wait=True)
+        if self._undrawn:
+            self._draw()
+            self.deliver(wait=True)
+        self._painter.shutdown()
+
+    def _draw(self) -> None:
+        # Imported here and not in the thread, where a loader's fork could catch it half done.
+        from lightning_tcav import plots
+
+        def paint(history: list[TCAVResult]) -> Pictures:
+            start = time.thread_time()
+            figures = {"scores": plots.plot_scores(history)}
+            for layer in history[-1].provenance["layers"][: plots.MAX_LAYERS]:
+                figures[f"effects at {tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
+            pictures = {name: plots.pixels(figure) for name, figure in figures.items()}
+            self._rest_until = time.monotonic() + (time.thread_time() - start) / _DRAWING_SHARE
+            return pictures
+
+        assert self._undrawn is not None
+        (history, step), self._undrawn = self._undrawn, None
+        self._drawing = (self._painter.submit(paint, history), step)
+
+
+def _log_picture(logger: Any, tag: str, picture: NDArray[np.uint8], step: int) -> None:
+    if inherits(logger, "TensorBoardLogger"):
+        logger.experiment.add_image(tag, picture, step, dataformats="HWC")
+    elif inherits(logger, "MLFlowLogger"):
+        logger.experiment.log_image(logger.run_id, picture, artifact_file=f"{tag}/{step:09}.png")
+    else:
+        logger.log_image(key=tag, images=[picture], step=step)

@@ -1,0 +1,60 @@
+"""Handing figures to `ModelCheckpoint`, `EarlyStopping` and schedulers, and withholding stale ones."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lightning_tcav.training.trainer import inherits
+
+
+class Monitors:
+    """Keeps `trainer.callback_metrics` true to the latest validation, for the tags under one prefix."""
+
+    def __init__(self, trainer: Any, prefix: str) -> None:
+        self._trainer, self._prefix = trainer, prefix
+        self._ours = re.compile(rf"{re.escape(prefix)}(_[a-z_]+)?/.*|{re.escape(prefix)}_missing", re.DOTALL)
+        self._paused: list[tuple[Any, dict[str, Any]]] = []
+
+    @property
+    def watched(self) -> set[str]:
+        watchers = (*self._trainer.callbacks, *self._trainer.lr_scheduler_configs)
+        tags = (getattr(watcher, "monitor", None) for watcher in watchers)
+        return {tag for tag in tags if isinstance(tag, str) and self._ours.fullmatch(tag)}
+
+    def publish(self, values: Mapping[str, float]) -> set[str]:
+        """Replace our tags with `values`. Returns those that Lightning will pass on to the loggers itself."""
+        self.resume()
+        metrics, module, watched = (
+            self._trainer.callback_metrics,
+            self._trainer.lightning_module,
+            self.watched,
+        )
+        for tag in [tag for tag in metrics if self._ours.fullmatch(tag)]:
+            del metrics[tag]
+        known = {tag: value for tag, value in values.items() if value == value}
+        metrics.update(zip(known, torch.tensor(list(known.values()), device=module.device), strict=True))
+        # `validate` and `test` return what went through `log`. In `fit` that would only cost time.
+        scores = set() if self._trainer.state.fn == "fit" else {t for t in known if t.startswith(f"{self._prefix}/")}
+        for tag in sorted(scores):  # All ranks hold the same value. These flags say so, and skip the collective.
+            module.log(tag, known[tag], batch_size=1, sync_dist=True, rank_zero_only=True)
+        for tag in watched - known.keys():
+            metrics[tag] = torch.tensor(torch.nan, device=module.device)  # `ModelCheckpoint` ranks NaN last.
+            self._pause_stoppers(tag)
+        return scores
+
+    def resume(self) -> None:
+        while self._paused:
+            stopper, settings = self._paused.pop()
+            vars(stopper).update(settings)
+
+    def _pause_stoppers(self, tag: str) -> None:
+        """A missing value must neither stop training, as NaN would at once, nor use up patience."""
+        for stopper in self._trainer.callbacks:
+            if inherits(stopper, "EarlyStopping") and stopper.monitor == tag:
+                self._paused.append(
+                    (stopper, {k: vars(stopper)[k] for k in ("check_finite", "patience", "wait_count")})
+                )
+                stopper.check_finite, stopper.patience = False, sys.maxsize

@@ -1,0 +1,101 @@
+"""Which figures are logged, and under what names."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import quote
+
+import pandas as pd
+
+from lightning_tcav.errors import TCAVError, suggest
+from lightning_tcav.result import TCAVResult
+
+MAX_ROWS = 500
+MAX_TARGETS = 20
+_ROW_COLUMNS = (
+    *("n", "score_low", "score_high", "random_score", "sensitivity"),
+    *("effect", "p_value", "p_adjusted", "significant"),
+)
+
+
+def escape(name: Any) -> str:
+    """Percent-encode what a logger might split on or drop. Different names stay different."""
+    text = re.sub(r"[^\w .:-]", lambda match: quote(match[0], safe="").replace("~", "%7E"), str(name))
+    return text.replace(".", "%2E") if not text.strip(".") else text
+
+
+def path(*names: Any) -> str:
+    return "/".join(map(escape, names))
+
+
+def logged_rows(result: TCAVResult) -> pd.DataFrame:
+    """The rows that get curves: the first targets, so that the set is the same at every validation."""
+    scores = result.tables["scores"]
+    targets = scores["target"].unique()
+    limit = max(MAX_ROWS * len(targets) // max(len(scores), 1), 1)
+    if result.provenance.get("targets") is None:
+        limit = min(limit, MAX_TARGETS)
+    return scores if len(targets) <= limit else scores[scores["target"].isin(targets[:limit])]
+
+
+def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict[str, float]:
+    """Every tag's value. A monitored tag is there even if its row gets no curves. NaN means unmeasured."""
+    values = {f"{prefix}_missing": float(result.missing)}
+    if result.missing:
+        return values
+    scores, shown = result.tables["scores"], logged_rows(result)
+    values |= _row_scalars(shown, prefix)
+    if wanted := {tag.rpartition("/")[2] for tag in monitored if tag not in values}:
+        extra = _row_scalars(scores[scores["target"].map(escape).isin(wanted)], prefix)
+        values |= {tag: extra[tag] for tag in monitored if tag in extra}
+    summaries: dict[tuple[str, str], list[Any]] = {}
+    for concept, layer, *figures in zip(
+        *(scores[name].tolist() for name in ("concept", "layer", "cav_accuracy", "significant", "effect")),
+        strict=True,
+    ):
+        summaries.setdefault((concept, layer), []).append(figures)
+    for key, rows in summaries.items():
+        where, (accuracy, significant, effects) = path(*key), zip(*rows, strict=True)
+        sizes = [abs(effect) for effect in effects if effect == effect]
+        values[f"{prefix}_cav_accuracy/{where}"] = accuracy[0]
+        values[f"{prefix}_significant_count/{where}"] = float(sum(significant)) if sizes else float("nan")
+        values[f"{prefix}_largest_effect/{where}"] = max(sizes, default=float("nan"))
+    if "rotation" in result.tables:
+        for concept, layer, degrees in result.tables["rotation"].itertuples(index=False):
+            values[f"{prefix}_cav_rotation/{path(concept, layer)}"] = degrees
+    return values
+
+
+def check_monitored(monitored: Collection[str], prefix: str, *axes: Collection[Any]) -> None:
+    """Refuse a monitored tag that will never have a value. `axes` are the concepts, layers and targets."""
+    depths = {prefix: 3, f"{prefix}_missing": 0} | {f"{prefix}_{name}": 3 for name in _ROW_COLUMNS}
+    depths |= {
+        f"{prefix}_{name}": 2 for name in ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
+    }
+    for tag in sorted(monitored):
+        parts = tag.split("/")
+        for part, choices in zip(
+            parts, [list(depths), *([escape(name) for name in axis] for axis in axes)], strict=False
+        ):
+            if part not in choices:
+                raise TCAVError(
+                    f"The monitored {tag!r} is never logged: there is no {part!r}. {suggest(part, choices)}"
+                )
+        if len(parts) != 1 + depths[parts[0]]:
+            form = "/".join([parts[0], *("{concept}", "{layer}", "{target}")[: depths[parts[0]]]])
+            raise TCAVError(f"The monitored {tag!r} is never logged. Such tags have the form {form!r}.")
+
+
+def row_paths(rows: pd.DataFrame) -> list[str]:
+    return [path(*key) for key in zip(*(rows[name].tolist() for name in ("concept", "layer", "target")), strict=True)]
+
+
+def _row_scalars(rows: pd.DataFrame, prefix: str) -> dict[str, float]:
+    paths = row_paths(rows)
+    columns = {name: rows[name].to_numpy(dtype=float, copy=True) for name in ("score", *_ROW_COLUMNS)}
+    columns["significant"][pd.isna(columns["p_adjusted"])] = float("nan")
+    return {
+        f"{prefix}{'' if name == 'score' else '_' + name}/{where}": value
+        for name, column in columns.items()
+        for where, value in zip(paths, column.tolist(), strict=True)
+    }
