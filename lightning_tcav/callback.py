@@ -155,9 +155,6 @@ class TCAVCallback(_Base):
             except Exception:
                 log.exception("TCAV could not log its result. It is still in `callback.history`.")
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(trainer)  # Before Lightning closes the loggers.
-
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(trainer)
 

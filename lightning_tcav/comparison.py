@@ -12,7 +12,8 @@ from lightning_tcav import display
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.result import KEYS, Stored, TCAVResult, as_result
 
-TOLERANCE = 1.0
+TOLERANCE = 0.9
+LEADING_SHARE = 0.8
 FAILING = ("gained", "lost", "reversed", "missing", "unmeasured")
 _SETTINGS = ("output", "estimator", "draws", "test", "seed", "max_per_class")
 _CARRIED = ["score", "effect", "effect_low", "effect_high", "significant", "status"]
@@ -70,14 +71,15 @@ def compare(baseline: Stored, candidate: Stored, *, tolerance: float = TOLERANCE
     """Say which rows moved between two results, which way and how far.
 
     A row's `change` is the difference in `asinh(effect)`: additive near zero, and a log ratio for large
-    effects, which vary in proportion to their size from one training to the next. The row regresses if the
-    change exceeds `tolerance`, the effect is significant in at least one result, and the two effects' 95%
-    intervals do not overlap.
+    effects. A concept that a model uses has side effects on other classes and layers, which swing with the
+    seed. So only *leading* rows can regress: significant ones within 80% of their concept's largest effect.
+    One does if, in the other result, its class falls short of it by more than `tolerance` at every layer.
+    Other rows that moved that far are marked `shifted`, and pass.
 
     Args:
         baseline: A result, or the path of a saved one.
         candidate: Likewise.
-        tolerance: How much change is noise. The default lets an effect go from 0 to 1.2, or from 2 to 5.7.
+        tolerance: How much change is noise. The default lets an effect go from 0 to 1.0, or from 2 to 5.1.
 
     Raises:
         TCAVError: If the two measured different things.
@@ -88,7 +90,8 @@ def compare(baseline: Stored, candidate: Stored, *, tolerance: float = TOLERANCE
     if baseline.missing:
         raise TCAVError(f"The baseline has no rows, since its evaluation failed: {baseline.provenance['error']}")
     old, new = (result.tables["scores"][KEYS + _CARRIED].astype({"target": object}) for result in (baseline, candidate))
-    if not candidate.missing and (differences := list(_differences(baseline.provenance, candidate.provenance))):
+    dropped = candidate.provenance.get("targets") is not None and not old["target"].isin(new["target"]).all()
+    if not candidate.missing and (differences := [*_differences(baseline.provenance, candidate.provenance, dropped)]):
         raise TCAVError(
             "These results measured different things:\n- " + "\n- ".join(differences) + "\nMeasure both alike, or "
             "store a new baseline if the change is meant."
@@ -99,16 +102,17 @@ def compare(baseline: Stored, candidate: Stored, *, tolerance: float = TOLERANCE
 
     before, after = old["effect"].astype(float), new["effect"].astype(float)
     change = np.arcsinh(after) - np.arcsinh(before)
-    was, is_now = old["significant"].eq(True), new["significant"].eq(True)
     apart = (new["effect_low"] > old["effect_high"]) | (new["effect_high"] < old["effect_low"])
-    moved = (change.abs() > tolerance) & (was | is_now) & apart
+    gained, lost = apart & _unmatched(new, after, before, tolerance), apart & _unmatched(old, before, after, tolerance)
+    significant = old["significant"].eq(True), new["significant"].eq(True)
     verdicts = {
         "missing": new["status"].isna(),
         "unmeasured": after.isna() | (before.isna() & old["status"].notna()),
         "new": old["status"].isna(),
-        "reversed": moved & was & is_now & (before * after < 0),
-        "gained": moved & (after.abs() > before.abs()),
-        "lost": moved,
+        "reversed": (gained | lost) & significant[0] & significant[1] & (before * after < 0),
+        "gained": gained,
+        "lost": lost,
+        "shifted": apart & (change.abs() > tolerance) & (significant[0] | significant[1]),
     }
     verdict = np.select(list(verdicts.values()), list(verdicts), "unchanged")
     reason = new["status"].where(after.isna(), "baseline: " + old["status"].astype(str))
@@ -128,21 +132,32 @@ def compare(baseline: Stored, candidate: Stored, *, tolerance: float = TOLERANCE
     return Comparison(baseline, candidate, table.reset_index())
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+def _unmatched(rows: pd.DataFrame, effect: pd.Series, other: pd.Series, tolerance: float) -> pd.Series:
+    """The leading rows of one result that the `other` result's effects do not come near."""
+    by_concept = effect.groupby(level="concept", sort=False)
+    highest, lowest = by_concept.transform("max"), by_concept.transform("min")
+    # Evidence for one class is evidence against its rivals, so a concept counts as negative only if clearly so.
+    sign = np.where(-lowest > 2 * highest, -1, 1)
+    leading = rows["significant"].eq(True) & (sign * effect >= LEADING_SHARE * highest.where(sign > 0, -lowest))
+    matched = (sign * other).groupby(level=["concept", "target"], sort=False).transform("max").clip(lower=0)
+    return leading & (np.arcsinh(sign * effect) - np.arcsinh(matched) > tolerance)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], targets_dropped: bool) -> Iterator[str]:
     settings = [(name, old[name], new[name]) for name in _SETTINGS]
     settings += [("layers", sorted(old["layers"]), sorted(new["layers"]))]
     settings += [(f"pooling at {name!r}", how, new["pooling"].get(name, how)) for name, how in old["pooling"].items()]
     old_targets, new_targets = old["targets"] or {}, new["targets"] or {}
     settings += [(f"target {name!r}", index, new_targets.get(name, index)) for name, index in old_targets.items()]
     sets = [("pool", old["pool"], new["pool"])]
-    if old["targets"] == new["targets"] or not old_targets.keys() - new_targets.keys():
+    if not targets_dropped:  # If some were, their rows are missing and so are their examples.
         sets += [("validation examples", old["validation"], new["validation"])]
     for name, before in old["concepts"].items():
         after = new["concepts"].get(name, before)  # If it has gone, its rows are missing.
         negatives = [record.get("negatives", []) for record in (before, after)]
-        settings += [(f"sets of negatives of {name!r}", *map(len, negatives))]
+        settings += [(f"sets of negatives of {name!r}", len(negatives[0]), len(negatives[1]))]
         sets += [(f"examples of {name!r}", before["examples"], after["examples"])]
-        sets += [(f"negatives of {name!r}", *pair) for pair in zip(*negatives, strict=False)]
+        sets += [(f"negatives of {name!r}", a, b) for a, b in zip(*negatives, strict=False)]
     yield from (f"{name}: {before!r}, then {after!r}" for name, before, after in settings if before != after)
     for name, before, after in sets:
         # Rounding and decoders move each sum by far less than this; replacing one example moves it by more.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_tcav import frames
 from lightning_tcav.audit import ExampleLog, Interventions
-from lightning_tcav.data.batches import map_tensors
+from lightning_tcav.data.batches import take_rows
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, fingerprint, sketch, with_labels
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.provenance import describe
@@ -49,7 +49,7 @@ class Evaluation:
                     name: LayerCAVs(Span(matrix, sets, pool), study.questions, _estimator(study.options.estimator))
                     for name, matrix in activations.items()
                 }
-                self._tallies: dict[str | None, dict[str, Tally]] = {None: self._new_tallies()}
+                self.tallies: dict[str | None, dict[str, Tally]] = {None: self._new_tallies()}
                 audits = study.options.audits
                 self._examples = ExampleLog(study, self.cavs) if "examples" in audits else None
                 self._interventions = Interventions(study, self.cavs) if "interventions" in audits else None
@@ -73,10 +73,10 @@ class Evaluation:
                 if failure is not None:
                     raise failure
                 self._flush()
-            names = sorted({name for known in ranks.gather(list(self._tallies)) for name in known if name is not None})
+            names = sorted({name for known in ranks.gather(list(self.tallies)) for name in known if name is not None})
             with ranks.together():
                 subgroups = {name: self._subgroup(name) for name in names}
-            tallies = [tally for group in (self._tallies[None], *subgroups.values()) for tally in group.values()]
+            tallies = [tally for group in (self.tallies[None], *subgroups.values()) for tally in group.values()]
             ranks.add_up([self._sketch, *(state for tally in tallies for state in tally.sums())])
             if self._interventions:
                 ranks.add_up([self._interventions.sums])
@@ -84,7 +84,7 @@ class Evaluation:
             with ranks.together():
                 if not (self._sketch[0] or study.task.explicit):
                     raise TCAVError("No validation example has a label that counts. Check the labels and `targets`.")
-                scores, histograms = frames.scores(study, self.cavs, self._tallies[None])
+                scores, histograms = frames.scores(study, self.cavs, self.tallies[None])
                 tables = {"scores": scores, "cosines": frames.cosines(study, self.cavs)}
                 if subgroups:
                     tables["subgroups"] = frames.subgroups(study, self.cavs, subgroups)
@@ -129,12 +129,7 @@ class Evaluation:
         elif counted.any():
             wanted = np.flatnonzero(counted)
             for rows in np.array_split(wanted, -(-len(wanted) // study.batch_size)):
-                picks = torch.from_numpy(rows).to(study.runtime.device, non_blocking=True)
-                yield (
-                    map_tensors(batch, lambda t, picks=picks: t[picks.to(t.device)]),
-                    counted[rows],
-                    indices[rows],
-                )  # type: ignore[misc]
+                yield take_rows(batch, rows), counted[rows], indices[rows]
 
     def _score(self, batch: Any, counted: NDArray[np.bool_], indices: NDArray[np.int64]) -> None:
         study, probe, task = self.study, self.study.probe, self.study.task
@@ -171,16 +166,16 @@ class Evaluation:
         members = {str(n): torch.from_numpy(np.flatnonzero(names == n)).to(self._device) for n in np.unique(names)}
         for layer, cavs in self.cavs.items():
             sensitivities, coordinates = cavs.project(torch.cat([g.pop(layer) for g in gradients]).to(self._device))
-            self._tallies[None][layer].add(sensitivities, coordinates, target)
+            self.tallies[None][layer].add(sensitivities, coordinates, target)
             for name, rows in members.items():
                 self._subgroup(name)[layer].add(sensitivities[rows], coordinates[rows], target[rows])
 
     def _subgroup(self, name: str) -> dict[str, Tally]:
-        if name not in self._tallies:
-            if len(self._tallies) > MAX_SUBGROUPS:
+        if name not in self.tallies:
+            if len(self.tallies) > MAX_SUBGROUPS:
                 raise TCAVError(f"`subgroups` has more than {MAX_SUBGROUPS} values. Pass a function that bins them.")
-            self._tallies[name] = self._new_tallies()
-        return self._tallies[name]
+            self.tallies[name] = self._new_tallies()
+        return self.tallies[name]
 
     def _new_tallies(self) -> dict[str, Tally]:
         return {name: Tally(cavs, len(self.study.task.names)) for name, cavs in self.cavs.items()}

@@ -28,14 +28,14 @@ def describe(study: Study, validation: dict[str, Any]) -> dict[str, Any]:
             concepts[name]["negatives"] = [mark(examples) for examples in reference.negatives[name]]
         if concept.nuisance:
             concepts[corrected_name(name, concept)] = concepts[name] | {"nuisance": concept.nuisance}
-    task = study.task
+    task, forward = study.task, options.forward
     return {
         "layers": list(study.probe.layers),
         "pooling": {name: layer.pooling for name, layer in study.probe.layers.items()},
         "output": {
             "task": task.kind,
             "outputs": task.width,
-            "forward": options.forward and getattr(options.forward, "__name__", type(options.forward).__name__),
+            "forward": None if forward is None else getattr(forward, "__name__", type(forward).__name__),
         },
         "targets": dict(zip(map(str, task.names), task.classes, strict=True)) if task.explicit else None,
         "estimator": options.estimator_name,

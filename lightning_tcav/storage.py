@@ -17,6 +17,10 @@ from lightning_tcav.errors import TCAVError
 
 FORMAT = "lightning-tcav-result"
 VERSION = 1
+_PROVENANCE = {
+    *("layers", "pooling", "output", "targets", "estimator", "draws", "test", "seed", "max_per_class"),
+    *("concepts", "pool", "validation", "versions"),
+}
 Tables = Mapping[str, pd.DataFrame]
 FilePath = str | os.PathLike[str]
 
@@ -65,6 +69,8 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, dic
         scores[["n", "score", "effect", "effect_low", "effect_high", "significant"]].astype(float)
         if scores.duplicated(list(columns[:3])).any():
             raise ValueError("a row is there twice")
+        if "error" not in provenance and (absent := _PROVENANCE - provenance.keys()):
+            raise KeyError(*absent)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TCAVError(f"{source} is damaged ({error!r}). Restore it, or save the result again.") from error
     return tables, provenance

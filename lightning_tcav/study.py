@@ -154,7 +154,7 @@ class Study:
 
     def _check_examples(self, sample: list[Any]) -> None:
         """Run an example of each new shape, so that none fails after an epoch of training."""
-        seen = set()
+        seen: set[Any] = set()
         for examples in self.reference.sets:
             for item in examples.items:
                 inputs = main_input(item)
@@ -176,7 +176,7 @@ class Study:
             with self._isolation():  # Reseeds, for models that sample in eval mode.
                 items = [complete(examples.first, like, examples.owner, set()) for like in likes]
                 outcomes.append(torch.cat(list(self.probe.activations(self.batch_of(items)).values()), dim=1))
-        if not torch.allclose(*outcomes, rtol=1e-3, atol=1e-5, equal_nan=True):
+        if not torch.allclose(outcomes[0], outcomes[1], rtol=1e-3, atol=1e-5, equal_nan=True):
             raise TCAVError(
                 f"{examples.owner} lacks the fields {sorted(examples.borrowed, key=str)} of validation items, "
                 "and the model reads at least one of them. Give its items every field."

@@ -5,7 +5,9 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from numpy.typing import NDArray
 from torch import Tensor
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
@@ -62,6 +64,11 @@ def leaves(value: Any, kind: Any) -> list[Any]:
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
     """A copy of the containers, with `function` applied to each tensor."""
     return apply_to_collection(batch, Tensor, function, allow_frozen=True)
+
+
+def take_rows(batch: Any, rows: NDArray[np.int64]) -> Any:
+    """Some examples of a batch whose tensors are all batch-first."""
+    return map_tensors(batch, lambda tensor: tensor[torch.from_numpy(rows).to(tensor.device, non_blocking=True)])
 
 
 def rows_of(batch: Any) -> list[Any]:

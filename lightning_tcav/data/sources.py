@@ -61,7 +61,7 @@ def _preprocess(item: Any, owner: str, like: Any, transform: Callable[..., Any] 
         return (_preprocess(item[0], owner, like, transform), *item[1:])
     if not isinstance(item, Path | Image.Image):
         return item
-    shape = getattr(like, "shape", ())
+    shape = list(getattr(like, "shape", ()))
     grey = getattr(like, "mode", None) == "L" or len(shape) == 2 or (len(shape) == 3 and 1 in (shape[0], shape[2]))
     mode = "L" if grey else "RGB"
     image = open_image(item, mode, owner) if isinstance(item, Path) else item.convert(mode)

@@ -67,7 +67,7 @@ class ValidationData:
             return np.full(size, not self._repeated or self.ranks.rank == 0)
         positions = np.arange(start, start + size) if loaders.collates(self.loader) else np.full(size, batch_index)
         # The sampler deals examples out in turn, and evens out the last round with repeats.
-        return positions * sampler.num_replicas + sampler.rank < len(sampler.dataset)  # type: ignore[arg-type]
+        return positions * sampler.num_replicas + sampler.rank < len(sampler.dataset)  # type: ignore[arg-type, operator]
 
     @cached_property
     def order(self) -> NDArray[np.int64] | None:

@@ -61,7 +61,10 @@ def spread_over_depth(sites: Sequence[Site], usable: set[str]) -> list[Site]:
             if stage and site.name in usable:
                 ends[stage] = site
         chosen = list(ends.values())
-    return chosen if len(chosen) <= 3 else [chosen[(len(chosen) + 1) * quarter // 4 - 1] for quarter in (1, 2, 3)]
+    if len(chosen) <= 3:
+        return chosen
+    # The quartiles of all but the first, which is usually a stem or an embedding.
+    return [chosen[len(chosen) * quarter // 4] for quarter in (1, 2, 3)]
 
 
 def has_weights(module: nn.Module) -> bool:

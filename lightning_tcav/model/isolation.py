@@ -89,7 +89,7 @@ class Isolation:
             if "torch._dynamo" in sys.modules:  # Compiled code skips new hooks. Without dynamo there is none.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if "apply" not in vars(CheckpointFunction):
-                CheckpointFunction.apply = staticmethod(_run_directly)  # type: ignore[method-assign]
+                CheckpointFunction.apply = staticmethod(_run_directly)
                 stack.callback(delattr, CheckpointFunction, "apply")
             yield
 

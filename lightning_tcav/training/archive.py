@@ -1,6 +1,8 @@
 """The callback's history, on its way into checkpoints and out of spawned processes."""
 
 import contextlib
+import multiprocessing
+import os
 import pickle
 import shutil
 import tempfile
@@ -29,7 +31,7 @@ class Archive:
     def results(self) -> list[TCAVResult]:
         with contextlib.suppress(FileNotFoundError):
             # Only our own child process can have written this: the name is random and the folder private.
-            self._results, self._packed = pickle.loads((self._mailbox / "history").read_bytes())
+            self._results, self._packed = pickle.loads((self._mailbox / str(os.getpid())).read_bytes())
             shutil.rmtree(self._mailbox)
         return self._results
 
@@ -39,7 +41,8 @@ class Archive:
     def send_to_parent(self) -> None:
         """A spawned process works on a copy of the callback, which Lightning does not send back."""
         self._mailbox.mkdir(mode=0o700, exist_ok=True)
-        storage.write_atomically(self._mailbox / "history", pickle.dumps((self._results, self._packed)))
+        addressee = getattr(multiprocessing.parent_process(), "pid", None)  # So that no sibling collects it.
+        storage.write_atomically(self._mailbox / str(addressee), pickle.dumps((self._results, self._packed)))
 
     def state(self) -> dict[str, Any]:
         """Plain data, which `torch.load(weights_only=True)` reads: each result as compressed JSON."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +33,7 @@ class Watcher:
         self._step_is_checked = options.forward is not None
         self._failure: Exception | None = None
         self._batch: Any = None
+        self._has_begun = False
         self._announced = False
         self._training_has_begun = False
 
@@ -47,8 +48,10 @@ class Watcher:
         self._failure = None
         with self._guarded():
             self._prepare()
+        self._has_begun = self._failure is not None  # That failure was every rank's, so none goes on.
 
     def before_batch(self, batch: Any) -> None:
+        self._batch = batch
         with self._guarded():
             self._batch = map_tensors(batch, Tensor.clone)  # Steps pop labels and normalise in place.
             if self.study and not self._step_is_checked and not lightning.is_compiled(self.study.model):
@@ -56,19 +59,16 @@ class Watcher:
 
     def after_batch(self) -> None:
         batch, self._batch = self._batch, None
-        if self._failure is None:
-            with self._guarded():
-                self._begin()
+        if self._step_check:
+            with self._guarded(), closing(self._step_check) as check:
+                self._step_check = None
+                check.verify(batch)
+                self._step_is_checked = True
+        self._begin()
         # A sharded model's passes are collectives, so a rank that has failed must still make them.
-        if self.study and (self._failure is None or (self._evaluation and self.study.sharded)):
+        if self._evaluation and (self._failure is None or self._evaluation.study.sharded):
             with self._guarded():
-                if self._step_check:
-                    self._step_check.verify(batch)
-                    self._step_is_checked = True
-                    self._close_step_check()
-                if self._evaluation:
-                    self._evaluation.update(batch)
-        self._close_step_check()
+                self._evaluation.update(batch)
 
     def finish(self) -> TCAVResult:
         """The result of this validation, or a record that it is missing. The same on every rank."""
@@ -79,9 +79,8 @@ class Watcher:
             "stage": trainer.state.fn.value,
         }
         result = None
+        self._begin()  # This rank may have had no batch.
         with self._guarded():
-            if self._failure is None:
-                self._begin()  # This rank may have had no batch.
             if self._evaluation:
                 result = self._evaluation.compute(self._failure, **context)
         self._evaluation = None
@@ -95,7 +94,8 @@ class Watcher:
         return result
 
     def close(self) -> None:
-        self._close_step_check()
+        if self._step_check:
+            self._step_check.close()
         self.study = self._evaluation = self._batch = None
 
     def _prepare(self) -> None:
@@ -116,15 +116,14 @@ class Watcher:
 
     def _begin(self) -> None:
         """Fit the CAVs. Only after the first step are weights (EMA) and buffers (DDP) those being validated."""
-        if self.study is None:
-            self._prepare()
-        if self.study and self._evaluation is None and not self._trainer.sanity_checking:
-            self._evaluation = Evaluation(self.study)
-
-    def _close_step_check(self) -> None:
-        if self._step_check:
-            self._step_check.close()
-        self._step_check = None
+        if self._has_begun:
+            return
+        self._has_begun = True
+        with self._guarded():
+            if self.study is None:
+                self._prepare()
+            if self.study and not self._trainer.sanity_checking:
+                self._evaluation = Evaluation(self.study)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -1,0 +1,132 @@
+"""Run by test_distributed.py in real processes: `python ranks_script.py SCENARIO RANKS`."""
+
+import os
+import sys
+
+import pytorch_lightning as pl
+import torch
+from helpers import Module, concepts, mlp, table, trainer
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_tcav import Concept, TCAVCallback
+from lightning_tcav.model.probe import Probe
+
+
+def validation(multilabel=False):
+    """61 examples, which no rank count divides, and a class that only rank 0 of two or three sees."""
+    x, y = table(61, classes=2)
+    y[[0, 6, 12]] = 2
+    return DataLoader(TensorDataset(x, (x[:, :3] > 0).long() if multilabel else y, torch.arange(61) % 5 // 3), 8)
+
+
+def callbacks():
+    corrected = concepts() | {"idle": Concept(concepts()["idle"], nuisance="first")}
+    return [
+        TCAVCallback(corrected, estimator="ridge", subgroups=2, audit=True),
+        TCAVCallback(concepts(), max_per_class=9),
+    ]
+
+
+class Counted(Module):
+    """Counts the examples in passes made without autograd outside the user's step: the concept passes."""
+
+    examples = 0
+
+    def forward(self, x):
+        self.examples += len(x) * (not torch.is_grad_enabled())
+        return self.net(x)
+
+    def validation_step(self, batch, batch_idx):
+        self.net(batch[0])
+
+    def on_validation_epoch_start(self):
+        self.examples = 0
+
+
+class Sharded(Module):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        for part in (self.net[0], self.net[2], self.net):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def fit(watchers, module, val=None, **settings):
+    run = trainer(*watchers, **settings)
+    run.fit(module, DataLoader(TensorDataset(*table(48, 5)), 8), val or validation())
+    return run
+
+
+def save(run, name, result):
+    result.save(f"{name}-{run.global_rank}.json")
+
+
+def ddp(ranks, **settings):
+    settings = {"devices": ranks, "strategy": "ddp"} | settings
+    watchers, module = callbacks(), Counted()
+    run = fit(watchers, module, **settings)
+    for name, watcher in zip(("full", "capped"), watchers, strict=True):
+        save(run, name, watcher.result)
+    torch.save({"weights": module.net.state_dict(), "examples": module.examples}, f"state-{run.global_rank}.pt")
+
+    watcher = TCAVCallback(concepts())
+    run = trainer(watcher, use_distributed_sampler=False, **settings)
+    run.validate(module, validation(), verbose=False)
+    save(run, "repeated", watcher.result)
+
+    for method in ("activations", "gradients"):
+        module, original = Module(), getattr(Probe, method)
+
+        def flaky(*args, module=module, original=original, **kwargs):
+            if module.current_epoch == 1 and module.global_rank == 1:
+                raise torch.OutOfMemoryError("out of memory")
+            return original(*args, **kwargs)
+
+        setattr(Probe, method, flaky)
+        watcher, tag = TCAVCallback(concepts()), "tcav/first/net.1/0"
+        others = pl.callbacks.ModelCheckpoint(monitor=tag), pl.callbacks.EarlyStopping(tag)
+        fit([watcher, *others], module, max_epochs=3, **settings)
+        setattr(Probe, method, original)
+        assert [result.missing for result in watcher.history] == [False, True, False]
+
+
+def fsdp(ranks, **settings):
+    def train(watchers, val=None):
+        module = Sharded()
+        strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
+        run = fit(watchers, module, val, devices=ranks, strategy=strategy, **settings)
+        return run, {name: value.full_tensor().cpu() for name, value in module.net.state_dict().items()}
+
+    watchers, several = callbacks(), TCAVCallback(concepts())
+    run, weights = train(watchers)
+    for others in (train([])[1], train([several], validation(multilabel=True))[1]):
+        assert all(torch.equal(weights[name], others[name]) for name in weights)
+    for name, watcher in zip(("full", "capped", "multilabel"), [*watchers, several], strict=True):
+        save(run, name, watcher.result)
+    torch.save({"weights": weights}, f"state-{run.global_rank}.pt")
+
+
+def spawn(ranks):
+    watchers, module = callbacks(), Module()
+    run = fit(watchers, module, devices=ranks, strategy="ddp_spawn")
+    assert len(watchers[0].history) == 2
+    assert watchers[0].result.cav("first", "net.1").shape == (16,)
+    for name, watcher in zip(("full", "capped"), watchers, strict=True):
+        save(run, name, watcher.result)
+    torch.save({"weights": module.net.state_dict()}, "state-0.pt")
+
+
+def one_rank(weights, val=None, watchers=None):
+    net, watchers = mlp(), watchers or callbacks()
+    net.load_state_dict(weights)
+    trainer(*watchers).validate(Module(net), val or validation(), verbose=False)
+    return [watcher.result for watcher in watchers]
+
+
+if __name__ == "__main__":
+    scenario, count = sys.argv[1], int(sys.argv[2])
+    device = {"accelerator": os.environ["ACCELERATOR"]} if "ACCELERATOR" in os.environ else {}
+    if scenario == "nodes":
+        ddp(1, num_nodes=count)
+    else:
+        globals()[scenario](count, **device)

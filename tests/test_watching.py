@@ -1,0 +1,177 @@
+"""Loggers, plots and the report."""
+
+import gc
+import html.parser
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import pytorch_lightning as pl
+import torch
+from helpers import Known, Module, concepts, fit, mlp, shifted, table
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_tcav import TCAVCallback, TCAVResult, compare, plots, storage, tcav, write_report
+from lightning_tcav.training import tags
+
+AWKWARD = ["<b>", "a/b", "a%2Fb", "$x$", r"$\frac$", "=1+1", "_a[1]", "..", "a|b*"]
+
+
+class Logging(Module):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+
+class PictureLogger(pl.loggers.CSVLogger):
+    """Has the method of Lightning's WandbLogger."""
+
+    def log_image(self, key, images, step):
+        vars(self).setdefault("pictures", []).append((key, images[0].ndim, step))
+
+
+def events(logger):
+    return EventAccumulator(logger.log_dir, size_guidance={"histograms": 0, "images": 0}).Reload()
+
+
+def test_every_logger_gets_everything_on_the_scalars_step_axis():
+    board, sheet, callback = pl.loggers.TensorBoardLogger("tb"), PictureLogger("csv"), TCAVCallback(concepts())
+    fit(callback, module=Logging(), logger=[board, sheet], max_epochs=3)
+    logged, rows = events(board), callback.result.to_frame()
+    steps = [event.step for event in logged.Scalars("val_loss")]
+    csv = pd.read_csv(f"{sheet.log_dir}/metrics.csv")
+    for column in ("score", "score_low", "score_high", "random_score", "n", "effect", "p_adjusted", "significant"):
+        tag = f"tcav{'' if column == 'score' else '_' + column}/first/net.1/0"
+        assert [event.step for event in logged.Scalars(tag)] == csv["step"][csv[tag].notna()].tolist() == steps
+        assert logged.Scalars(tag)[-1].value == pytest.approx(float(rows[column][0]))
+    assert sum(tag.startswith("tcav/") for tag in logged.Tags()["scalars"]) == len(rows)
+    assert [event.step for event in logged.Scalars("tcav_cav_rotation/first/net.1")] == steps[1:]
+    assert logged.Scalars("tcav_cav_accuracy/first/net.1")[-1].value == pytest.approx(rows["cav_accuracy"][0])
+    histograms = logged.Histograms("tcav_sensitivities/first/net.1/0")
+    assert [event.step for event in histograms] == steps
+    assert sum(histograms[-1].histogram_value.bucket) == rows["n"][0]
+    pictures = ["TCAV/effects at net.1", "TCAV/effects at net.2", "TCAV/scores"]
+    assert sorted(logged.Tags()["images"]) == pictures
+    assert {logged.Images(tag)[-1].step for tag in pictures} == {steps[-1]}
+    assert sorted(sheet.pictures[-3:]) == [(tag, 3, steps[-1]) for tag in pictures]
+    assert b"first (30 examples)" in logged.Tensors("TCAV/what was measured/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_a_module_that_logs_its_own_step_moves_ours_too():
+    class ByEpoch(Logging):
+        def on_validation_epoch_end(self):
+            self.log("step", float(self.current_epoch))
+
+    fit(TCAVCallback(concepts()), module=ByEpoch(), logger=(board := pl.loggers.TensorBoardLogger("tb")))
+    assert [event.step for event in events(board).Scalars("tcav/first/net.1/0")] == [0, 1]
+
+
+def test_logging_is_bounded_with_1000_classes_and_any_row_can_be_monitored():
+    val = DataLoader(TensorDataset(torch.randn(2000, 8), torch.arange(2000) % 1000), 500)
+    callback, best = TCAVCallback(concepts()), pl.callbacks.ModelCheckpoint(monitor="tcav/idle/net.1/987")
+    fit(
+        callback,
+        best,
+        module=Module(mlp(1000)),
+        val=val,
+        logger=(board := pl.loggers.TensorBoardLogger("tb")),
+        max_epochs=1,
+    )
+    rows = callback.result.to_frame().set_index(["concept", "layer", "target"])
+    assert len(rows) == 4000
+    assert len(events(board).Tags()["scalars"]) < 1000
+    assert best.best_model_score.item() == pytest.approx(rows.loc[("idle", "net.1", 987), "score"])
+    assert len(repr(callback.result).splitlines()) < 70
+
+
+def test_a_long_run_holds_no_more_tensors_than_a_short_one():
+    counts = {}
+
+    class Census(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.current_epoch in (3, 19):
+                gc.collect()
+                counts[trainer.current_epoch] = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    fit(TCAVCallback(concepts()), Census(), max_epochs=20)
+    assert counts[19] <= counts[3]
+
+
+def test_names_never_collide_in_a_tag():
+    rng = np.random.default_rng(0)
+    keys = {tuple("".join(rng.choice(list("a/%2F_.~ <"), rng.integers(1, 4))) for _ in range(2)) for _ in range(20_000)}
+    paths = {tags.path(*key) for key in keys}
+    assert len(paths) == len(keys)
+    assert {path.count("/") for path in paths} == {1}
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.sources, self.texts = set(), [], []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_awkward_names_stay_text_everywhere():
+    named = {name: shifted(index % 8, seed=index) for index, name in enumerate(AWKWARD)}
+    options = {
+        "layers": ["hidden"],
+        "targets": {"<i>": 0, "$y$": 1},
+        "audit": True,
+        "subgroups": lambda b: ["<u>"] * len(b[1]),
+    }
+    result = tcav(Known(), table(), named, **options)
+    write_report(result, "report.html")
+    page = Page("report.html")
+    assert not page.elements & {"b", "i", "u", "script", "link"}
+    assert {*AWKWARD, "<i>", "<u>"} <= set(page.texts)
+    assert all(source.startswith("data:") for source in page.sources)
+    assert sum(text.endswith("?") for text in page.texts) == 5  # The audits' headings, with one layer.
+    assert "<b>" not in result._repr_html_()
+    assert "\n'=1+1,hidden" in storage.to_csv(result.to_frame())
+    labels = [label.get_text() for label in plots.plot_heatmap(result).axes[0].get_yticklabels()]
+    assert r"\$x\$" in labels
+    assert plots.pixels(plots.plot_extremes(result, r"$\frac$", "hidden")).std() > 0
+
+
+def test_reports_of_a_history_and_a_comparison():
+    fit(callback := TCAVCallback(concepts() | {"tiny": shifted(0, 2)}))
+    write_report([*callback.history, TCAVResult.failed("out of memory", step=12)], "history.html")
+    texts = Page("history.html").texts
+    assert {"Over training", "Do the layers agree?", "TCAV result at step 12 is missing: out of memory"} <= set(texts)
+    write_report(compare(*callback.history), "comparison.html")
+    assert {"Against the baseline", "unmeasured"} <= set(Page("comparison.html").texts)
+
+
+def test_the_plots_show_the_tables_numbers():
+    fit(callback := TCAVCallback(concepts()))
+    rows = callback.result.to_frame()
+    heatmap = plots.plot_heatmap(callback.result, "net.1").axes[0]
+    first = rows[rows["layer"] == "net.1"]
+    np.testing.assert_allclose(heatmap.images[0].get_array().ravel(), first["effect"])
+    assert [text.get_text().endswith("*") for text in heatmap.texts] == first["significant"].tolist()
+    curve = plots.plot_scores(callback.history).axes[0].lines[0]
+    assert curve.get_xydata().tolist() == [[result.step, result.to_frame()["score"][0]] for result in callback.history]
+    turned = plots.plot_cavs(callback.history).axes[2].lines[0].get_ydata()[-1]
+    assert turned == callback.result.to_frame("rotation")["degrees"][0]
+
+
+def test_the_plane_puts_the_decision_boundary_where_it_is():
+    from lightning_tcav.plane import plot_plane
+
+    pool = table(30, 1)[0]
+    x = table()[0]
+    ax = plot_plane(
+        Known(torch.eye(1, 8)), (x, (x[:, 0] > 0).long()), {"c": shifted(0)}, concept="c", layer="hidden", random=pool
+    ).axes[0]
+    boundary = ax.collections[-1].get_paths()[0].vertices
+    np.testing.assert_allclose(boundary[:, 0], -pool[:, 0].mean(), atol=0.01)
+    assert ax.lines[0].get_xdata()[0] == pytest.approx(1.25, abs=1e-4)
