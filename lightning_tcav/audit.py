@@ -82,7 +82,13 @@ class Interventions:
 
     def __init__(self, study: Study, cavs: Mapping[str, LayerCAVs]) -> None:
         self._study, self._cavs = study, cavs
-        shape = (len(study.questions), len(cavs), len(study.task.names), 2 + 2 * len(_MOVES) * len(_MEASURES))
+        self._directions = 1 + min(RANDOM_DIRECTIONS, study.options.draws)
+        shape = (
+            len(study.questions),
+            len(cavs),
+            len(study.task.names),
+            2 + len(_MOVES) * self._directions * len(_MEASURES),
+        )
         self.sums = torch.zeros(shape, dtype=torch.float64, device=study.runtime.work_device)
         self._plans = {
             (index, name): self._plan(layer, index) for name, layer in cavs.items() for index in range(len(layer.main))
@@ -110,9 +116,7 @@ class Interventions:
             for target in rounds:
                 weights = task.weights(target)
                 columns = [torch.ones_like(before[:, 0]), task.predicted(before, weights)]
-                for outputs in after:
-                    changes = torch.stack([self._changes(before, moved, weights) for moved in outputs])
-                    columns += [*changes[0], *changes[1:].mean(0)]
+                columns += [c for outputs in after for moved in outputs for c in self._changes(before, moved, weights)]
                 values = torch.stack(columns, dim=1).where(target[:, None] >= 0, 0).to(self.sums)
                 layer = list(self._cavs).index(name)
                 self.sums[index, layer].index_add_(0, target.clamp(min=0).to(self.sums.device), values)
@@ -133,6 +137,10 @@ class Interventions:
             for index, start in enumerate(layer.starts):
                 if layer.is_broken(index) or not layer.exists[start]:
                     means[1:, index, position] = np.nan
-        names = [f"{move}_{what}{kind}" for move in _MOVES for kind in ("", "_random") for what in _MEASURES]
-        columns = dict(zip(["predicted", *names], means, strict=True))
+        columns = {"predicted": means[0]}
+        by_move = means[1:].reshape(len(_MOVES), self._directions, len(_MEASURES), *means.shape[1:])
+        for move, changes in zip(_MOVES, by_move, strict=True):
+            # A random direction's sign is arbitrary, so those report their typical size.
+            for kind, values in (("", changes[0]), ("_random", np.abs(changes[1:]).mean(0))):
+                columns |= {f"{move}_{what}{kind}": column for what, column in zip(_MEASURES, values, strict=True)}
         return keyed(self._study, list(self._cavs), {"n": sums[..., 0].astype(np.int64), **columns})

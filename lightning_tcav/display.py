@@ -9,7 +9,7 @@ import pandas as pd
 from lightning_tcav import status
 
 MAX_ROWS = 60
-LEGEND = "* significant at 0.05, adjusted over the table. Read `effect` for the size."
+LEGEND = "* significant at 0.05, adjusted over the table. The effect gives the size."
 CAUTION = (
     "A score is the share of a class's examples whose output rises along the concept's direction. It counts "
     "signs: it is not a size, and not proof of cause. The effect is the size, in standard deviations of the pool."

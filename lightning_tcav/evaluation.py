@@ -23,6 +23,7 @@ from lightning_tcav.study import Study
 MAX_SUBGROUPS = 100
 # Gradients wait until they amount to this many values, since each projection reads all the activations.
 _PENDING_VALUES = 2**23
+_CACHED_VALUES = 2**19
 
 
 class Evaluation:
@@ -54,8 +55,7 @@ class Evaluation:
                 self._examples = ExampleLog(study, self.cavs) if "examples" in audits else None
                 self._interventions = Interventions(study, self.cavs) if "interventions" in audits else None
                 self._sketch = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device=self._device)
-        widest = max(max(study.survey.widths[name], cavs.count) for name, cavs in self.cavs.items())
-        self._enough = max(_PENDING_VALUES // widest, 32)
+        self._enough = min(max(_PENDING_VALUES // max(study.survey.widths.values()), 32), 4096)
         self._pending: list[tuple[dict[str, Tensor], Tensor, Any]] = []
         self._waiting = self._position = self._batches = 0
 
@@ -105,8 +105,8 @@ class Evaluation:
             activations = study.probe.activations(batch)
             study.check_widths(activations, examples.owner)
             for name, vectors in activations.items():
-                matrices[name][rows] = vectors
-            advance(rows.stop - rows.start)
+                matrices[name].index_copy_(0, rows, vectors.to(matrices[name]))
+            advance(len(rows))
         if study.sharded:  # Keep the ranks that have more batches company.
             for _ in range(study.passes - len(study.feed.parts)):
                 study.probe.activations(study.batch_of(study.reference.pool.items[:2], study.reference.pool))
@@ -163,12 +163,15 @@ class Evaluation:
         gradients, targets, subgroups = zip(*pending, strict=True)
         target = torch.cat(targets).to(self._device)
         names = np.concatenate(subgroups) if self.study.subgroups_of else np.array([])
-        members = {str(n): torch.from_numpy(np.flatnonzero(names == n)).to(self._device) for n in np.unique(names)}
         for layer, cavs in self.cavs.items():
-            sensitivities, coordinates = cavs.project(torch.cat([g.pop(layer) for g in gradients]).to(self._device))
-            self.tallies[None][layer].add(sensitivities, coordinates, target)
-            for name, rows in members.items():
-                self._subgroup(name)[layer].add(sensitivities[rows], coordinates[rows], target[rows])
+            waiting = torch.cat([by_layer.pop(layer) for by_layer in gradients]).to(self._device)
+            # A CPU is several times faster if the sensitivities stay in its cache.
+            step = max(_CACHED_VALUES // cavs.count, 64) if self._device.type == "cpu" else len(waiting)
+            for part in (slice(start, start + step) for start in range(0, len(waiting), step)):
+                found = (*cavs.project(waiting[part]), target[part])
+                self.tallies[None][layer].add(*found)
+                for name in np.unique(names[part]):
+                    self._subgroup(str(name))[layer].add(*take_rows(found, np.flatnonzero(names[part] == name)))
 
     def _subgroup(self, name: str) -> dict[str, Tally]:
         if name not in self.tallies:

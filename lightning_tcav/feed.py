@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.batches import map_tensors
+from lightning_tcav.data.batches import extent, main_input, map_tensors
 from lightning_tcav.data.reference import ExampleSet, Reference
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.runtime import Runtime
@@ -14,7 +14,7 @@ from lightning_tcav.runtime import Runtime
 
 class Part(NamedTuple):
     examples: ExampleSet
-    rows: slice
+    rows: Tensor
     batch: Any
 
 
@@ -28,13 +28,14 @@ class Feed:
         share = self.shares[ranks.rank]
         self.parts: list[Part] = []
         for examples in reference.sets:
-            first, last = max(share.start, examples.start), min(share.stop, examples.rows.stop)
-            for start in range(first, last, batch_size):
-                rows = slice(start, min(start + batch_size, last))
-                batch = collated(examples, examples.items[rows.start - examples.start : rows.stop - examples.start])
+            rows = range(max(share.start, examples.start), min(share.stop, examples.rows.stop))
+            # Sequences of like length share a batch, so that little is spent on padding.
+            ordered = sorted(rows, key=lambda row: extent(main_input(examples.items[row - examples.start])))  # noqa: B023
+            for chunk in (ordered[start : start + batch_size] for start in range(0, len(ordered), batch_size)):
+                batch = collated(examples, [examples.items[row - examples.start] for row in chunk])
                 if runtime.device.type == "cuda":
                     batch = map_tensors(batch, lambda t: t.pin_memory() if t.device.type == "cpu" else t)
-                self.parts.append(Part(examples, rows, batch))
+                self.parts.append(Part(examples, torch.tensor(chunk, device=runtime.work_device), batch))
             del examples.items[2:]
 
     def __iter__(self) -> Iterator[Part]:

@@ -66,6 +66,7 @@ def plot_plane(model: nn.Module, data: Any, concepts: Any, *, concept: str, laye
     reach = float(np.abs(z).max()) or 1.0
     shading = ax.contourf(x, y, z, levels=np.linspace(-reach, reach, 17), cmap="RdBu_r", alpha=0.45)
     bar = figure.colorbar(shading, cax=ax.inset_axes((1.06, 0, 0.04, 0.5)), ticks=[-reach, 0, reach], format="%.1f")
+    bar.ax.tick_params(labelsize=8)
     bar.set_label(label(task.names[target], "margin for class "), size=8)
     own, others = points[: contrast.size], points[contrast.size :]
     handles: list[Any] = [
@@ -76,6 +77,8 @@ def plot_plane(model: nn.Module, data: Any, concepts: Any, *, concept: str, laye
     if task.kind != "regression" and z.min() < 0 < z.max():
         ax.contour(x, y, z, levels=[0], colors="black")
         handles.append(Line2D([], [], color="black", label="decision boundary"))
+    elif task.kind != "regression":
+        handles.append(Line2D([], [], ls="", label="one decision throughout"))
     ax.set(xlabel="along the CAV", ylabel="greatest variance orthogonal to it")
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=8)
     return figure

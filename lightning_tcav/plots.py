@@ -20,6 +20,7 @@ from lightning_tcav.result import History, TCAVResult, history_frame
 MAX_CONCEPTS, MAX_LAYERS, MAX_TARGETS = 6, 4, 20
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _HIGHLIGHTS = 3
+_TOP = 0.55
 _EFFECT_RANGE = 3.0
 
 
@@ -30,36 +31,39 @@ def plot_scores(history: History) -> Figure:
     """
     frame = history_frame(history)
     latest = frame[frame["step"] == frame["step"].iloc[-1]]
-    concepts, layers = (
-        _strongest(latest, "concept", MAX_CONCEPTS),
-        list(latest["layer"].unique())[:MAX_LAYERS],
-    )
-    figure, axes = grid(len(concepts), len(layers), _title("Score, 95% interval and random baseline (dashed)", latest))
+    concepts, layers = _strongest(latest, "concept", MAX_CONCEPTS), list(latest["layer"].unique())[:MAX_LAYERS]
+    title = _title("Score, 95% interval and random baseline (dashed)", latest)
+    figure, axes = grid(len(concepts), len(layers), title)
     for concept, row in zip(concepts, axes, strict=True):
-        own = latest[latest["concept"] == concept]
-        bold, faint = _strongest(own, "target", _HIGHLIGHTS), _strongest(own, "target", MAX_TARGETS)
+        own = frame[frame["concept"] == concept]
         for layer, ax in zip(layers, row, strict=True):
-            panel = frame[(frame["concept"] == concept) & (frame["layer"] == layer) & frame["target"].isin(faint)]
-            for target, curve in panel.groupby("target", sort=False):
-                step, score = curve["step"].to_numpy(), curve["score"].to_numpy()
-                if target not in bold:
-                    ax.plot(step, score, color="0.8", lw=0.7, zorder=0)
-                    continue
-                colour, bounds = COLOURS[bold.index(target)], (curve["score_low"], curve["score_high"])
-                ax.plot(step, score, color=colour, marker="o", ms=2.5, label=label(target, "class "))
-                if len(step) > 1:
-                    ax.fill_between(step, *bounds, color=colour, alpha=0.12, lw=0)
-                else:
-                    ax.vlines(step, *bounds, color=colour, alpha=0.3, lw=4)
-            ax.plot(panel.groupby("step")["random_score"].mean(), color="0.25", ls="--", lw=1, marker="_")
-            ax.set(ylim=(-0.04, 1.04), yticks=[0, 0.5, 1])
-            ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-            _name_panel(ax, concept, layer, panel.tail(1) if panel["score"].isna().all() else None)
+            _curves(ax, own, layer, "score")
+            _name_panel(ax, concept, layer)
         row[0].set_ylabel("score")
         _legend(row[-1], row)
     for ax in axes[-1]:
         ax.set_xlabel("step")
     return figure
+
+
+def plot_trend(history: History, concept: str, layer: str) -> Figure:
+    """One concept's score and effect at one layer, small enough to read in a dashboard's card."""
+    frame = history_frame(history)
+    for key, name in (("concept", concept), ("layer", layer)):
+        _check_known(frame, key, name)
+    title = f"{label(concept, limit=22)} at {label(layer[-18:])}"
+    figure, (row,) = grid(1, 2, title, size=(1.45, 1.3), left=0.35, right=0.85, gap=0.36, across=0.35)
+    for ax, measure in zip(row, ("score", "effect"), strict=True):
+        _curves(ax, frame[frame["concept"] == concept], layer, measure)
+        ax.set_title(measure, size=9, y=1)
+    _legend(row[-1], row)
+    return figure
+
+
+def trend_panels(result: TCAVResult) -> list[tuple[str, str]]:
+    """The concepts and layers that a dashboard draws: the first few, so that they are the same at every step."""
+    concepts, layers = result.provenance["concepts"], result.provenance["layers"]
+    return [(concept, layer) for concept in list(concepts)[:MAX_CONCEPTS] for layer in layers[:MAX_LAYERS]]
 
 
 def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
@@ -70,8 +74,8 @@ def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
     """
     frame = history_frame(result)
     layers = list(frame["layer"].unique())
-    if layer is not None and layer not in layers:
-        raise TCAVError(f"This result has no layer {layer!r}. {suggest(layer, layers)}")
+    if layer is not None:
+        _check_known(frame, "layer", layer)
     layers = layers[:MAX_LAYERS] if layer is None else [layer]
     frame = frame[frame["layer"].isin(layers)]
     concepts, targets = _strongest(frame, "concept", MAX_TARGETS), _strongest(frame, "target", MAX_TARGETS)
@@ -81,10 +85,10 @@ def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
         len(layers),
         1,
         f"Scores, coloured by effect; * significant{shown}",
-        size=(max(0.55 * len(targets), 2.6), max(0.42 * len(concepts), 0.7)),
-        left=0.3 + 0.08 * max(len(label(concept)) for concept in concepts),
-        right=1.0,
-        gap=1.5 if slanted else 0.7,
+        size=(max(0.32 * len(targets), 2.6), max(0.36 * len(concepts), 0.7)),
+        left=0.25 + 0.06 * max(len(label(concept)) for concept in concepts),
+        right=0.4 + 0.02 * len(targets),
+        gap=1.3 if slanted else 0.6,
     )
     for name, (ax,) in zip(layers, axes, strict=True):
         rows = frame[(frame["layer"] == name) & frame["concept"].isin(concepts) & frame["target"].isin(targets)]
@@ -92,7 +96,7 @@ def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
         for row in rows.itertuples():
             y, x = concepts.index(row.concept), targets.index(row.target)
             effects[y, x] = row.effect
-            text = ("n/a" if np.isnan(row.score) else f"{row.score:.2f}") + "*" * row.significant
+            text = ("n/a" if np.isnan(row.score) else f"{row.score:.2f}".removeprefix("0")[:3]) + "*" * row.significant
             colour, weight = (
                 "white" if abs(row.effect) > 1.8 else "black",
                 "bold" if row.significant else "normal",
@@ -104,7 +108,8 @@ def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
         ax.set_yticks(range(len(concepts)), [label(concept) for concept in concepts])
         ax.set_title(label(name, limit=50), size=9, y=1)
         bar = ax.inset_axes((1.03, 0, 0.03, 1))
-        figure.colorbar(image, cax=bar, ticks=[-_EFFECT_RANGE, 0, _EFFECT_RANGE], label="effect")
+        figure.colorbar(image, cax=bar, ticks=[-_EFFECT_RANGE, 0, _EFFECT_RANGE])
+        bar.tick_params(labelsize=8)
     return figure
 
 
@@ -119,7 +124,7 @@ def plot_sensitivities(result: TCAVResult) -> Figure:
         ax.axvline(0, color="0.4", lw=0.8)
         ax.hlines(y, rows["sensitivity_q05"], rows["sensitivity_q95"], color=COLOURS[0], lw=1)
         ax.hlines(y, rows["sensitivity_q25"], rows["sensitivity_q75"], color=COLOURS[0], lw=5)
-        ax.plot(rows["sensitivity_q50"], y, "|", color="black")
+        ax.plot(rows["sensitivity_q50"], y, "o", color="black", mfc="white", ms=4)
         ax.set_yticks(range(len(targets)), [label(target, limit=9) for target in targets])
         ax.set_ylim(len(targets) - 0.4, -0.6)
         ax.xaxis.set_major_locator(MaxNLocator(4))
@@ -248,13 +253,13 @@ def grid(
 ) -> tuple[Figure, NDArray[Any]]:
     """Panels of `size` inches. Margins are fixed, since a layout engine would double the drawing time."""
     width = left + columns * (size[0] + across) - across + right
-    height = 0.65 + rows * (size[1] + gap) - 0.1
+    height = _TOP + rows * (size[1] + gap) - 0.1
     figure = _Figure(figsize=(max(width, 0.4 + 0.085 * len(title)), height), dpi=100)
     full = figure.get_figwidth()
     spacing = {"left": left / full, "right": (width - right) / full, "wspace": across / size[0]}
-    spacing |= {"top": 1 - 0.65 / height, "bottom": (gap - 0.1) / height, "hspace": gap / size[1]}
+    spacing |= {"top": 1 - _TOP / height, "bottom": (gap - 0.1) / height, "hspace": gap / size[1]}
     axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=spacing)
-    figure.text(0.15 / full, 1 - 0.25 / height, title, size=10, weight="bold")
+    figure.text(0.15 / full, 1 - 0.2 / height, title, size=10, weight="bold")
     for ax in axes.flat:
         ax.tick_params(labelsize=8)
         ax.spines[["top", "right"]].set_visible(False)
@@ -263,25 +268,67 @@ def grid(
 
 def _panels(frame: pd.DataFrame, title: str, size: tuple[float, float]) -> tuple[Figure, Iterator[tuple[Axes, Any]]]:
     concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
-    figure, axes = grid(len(concepts), len(layers), _title(title, frame), size=size, left=0.9, right=0.3, across=0.85)
+    figure, axes = grid(len(concepts), len(layers), _title(title, frame), size=size, left=0.9, right=0.4, across=0.85)
 
     def panels() -> Iterator[tuple[Axes, Any]]:
         for (row, column), ax in np.ndenumerate(axes):
-            _name_panel(ax, concepts[row], layers[column], None)
+            _name_panel(ax, concepts[row], layers[column])
             yield ax, frame[(frame["concept"] == concepts[row]) & (frame["layer"] == layers[column])]
 
     return figure, panels()
 
 
-def _name_panel(ax: Axes, concept: str, layer: str, unmeasured: pd.DataFrame | None) -> None:
-    ax.set_title(f"{label(concept, limit=24)} at {label(layer[-20:])}", size=9, y=1)
-    if unmeasured is not None and len(unmeasured):
-        ax.text(0.5, 0.5, unmeasured["status"].iloc[0], transform=ax.transAxes, ha="center", color="0.4")
+def _curves(ax: Axes, concept_rows: pd.DataFrame, layer: str, measure: str) -> None:
+    latest = concept_rows[concept_rows["step"] == concept_rows["step"].iloc[-1]]
+    bold, faint = _strongest(latest, "target", _HIGHLIGHTS), _strongest(latest, "target", MAX_TARGETS)
+    panel = concept_rows[(concept_rows["layer"] == layer) & concept_rows["target"].isin(faint)]
+    targets = panel["target"].to_numpy()
+    columns = panel[["step", measure, f"{measure}_low", f"{measure}_high"]].to_numpy(dtype=float)
+    for target in faint:
+        step, value, low, high = columns[targets == target].T
+        if target not in bold:
+            ax.plot(step, value, color="0.85", lw=0.7, zorder=0)
+            continue
+        colour = COLOURS[bold.index(target)]
+        ax.plot(step, value, color=colour, marker="o", ms=2.5, label=label(target, "class ", limit=12))
+        if len(step) > 1:
+            ax.fill_between(step, low, high, color=colour, alpha=0.12, lw=0)
+        else:
+            ax.vlines(step, low, high, color=colour, alpha=0.3, lw=4)
+    if measure == "score":
+        ax.plot(panel.groupby("step")["random_score"].mean(), color="0.25", ls="--", lw=1, marker="_", label="random")
+        ax.set(ylim=(-0.04, 1.04), yticks=[0, 0.5, 1])
+    else:
+        ax.axhline(0, color="0.25", ls="--", lw=1)
+        reach = 1.1 * np.nanmax(np.abs(columns[:, 1:]), initial=_EFFECT_RANGE)  # Zoomed in, noise looks large.
+        ax.set_ylim(-reach, reach)
+        ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+    if panel[measure].isna().all():
+        ax.text(0.5, 0.5, panel["status"].iloc[-1], transform=ax.transAxes, ha="center", color="0.4", size=8)
+
+
+def _check_known(frame: pd.DataFrame, key: str, name: str) -> None:
+    if name not in (known := list(frame[key].unique())):
+        raise TCAVError(f"There is no {key} {name!r}. {suggest(name, known)}")
+
+
+def _name_panel(ax: Axes, concept: str, layer: str) -> None:
+    ax.set_title(f"{label(concept)} at {label(layer[-20:])}", size=9, y=1)
 
 
 def _legend(ax: Axes, sources: Sequence[Axes] | NDArray[Any]) -> None:
     entries = {text: line for source in sources for line, text in zip(*source.get_legend_handles_labels(), strict=True)}
-    ax.legend(entries.values(), entries, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    ax.legend(
+        entries.values(),
+        entries,
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        frameon=False,
+        fontsize=8,
+        handlelength=1,
+        borderaxespad=0.2,
+    )
 
 
 def _title(text: str, frame: pd.DataFrame) -> str:

@@ -77,9 +77,7 @@ def _audits(result: TCAVResult) -> dict[str, Any]:
         columns = {"predicted": shown["predicted"].map(display.number)}
         for name in (name for name in shown if f"{name}_random" in shown):
             pairs = zip(shown[name], shown[f"{name}_random"], strict=True)
-            columns[name.replace("_", " ")] = [
-                f"{display.number(a, '+.2f')} ({display.number(b, '+.2f')})" for a, b in pairs
-            ]
+            columns[name.replace("_", " ")] = [f"{display.number(a, '+.2f')} ({display.number(b)})" for a, b in pairs]
         parts["interventions"] = _table(shown[[*KEYS, "n"]].assign(**columns), len(rows))
     if "extremes" in tables:
         groups = list(tables["extremes"].groupby(["concept", "layer"], sort=False))[:_MAX_GALLERIES]

@@ -186,6 +186,6 @@ class Study:
         sets, device = self.reference.sets, self.runtime.work_device
         sketches = torch.zeros(len(sets), SKETCH_SIZE, dtype=torch.float64, device=device)
         for examples, rows, batch in self.feed:
-            rows_sketch = sketch(batch, rows.stop - rows.start, self.probe.batch_axis, self.probe.mask(batch, None))
+            rows_sketch = sketch(batch, len(rows), self.probe.batch_axis, self.probe.mask(batch, None))
             sketches[sets.index(examples)] += rows_sketch.to(device).double().sum(0)
         return sketches

@@ -152,7 +152,7 @@ def test_removing_a_shortcut_changes_predictions_and_top_examples_carry_it(digit
     result = tcav(digit_models["shortcut"], (images, labels), named, layers=["block2"], audit=True)
     rows = result.to_frame("interventions").set_index(["concept", "target"])
     assert rows.loc[("stamp", 3), "removal_predicted"] < -0.3
-    assert rows.loc[("stamp", 3), "removal_predicted"] < rows.loc[("stamp", 3), "removal_predicted_random"] - 0.25
+    assert rows.loc[("stamp", 3), "removal_flipped"] > rows.loc[("stamp", 3), "removal_flipped_random"] + 0.25
     assert np.average(rows.loc["underline", "removal_flipped"], weights=rows.loc["underline", "n"]) < 0.03
     extremes = result.to_frame("extremes").query("concept == 'stamp'")
     carries = images[extremes["index"].tolist(), 0, 0, 0] == 1

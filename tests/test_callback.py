@@ -297,7 +297,9 @@ def test_two_callbacks_on_two_loaders():
     run = fit(first, second, val=[loader(), loader(70, 8)])
     assert_same(first.result, tcav(run.lightning_module, loader(), concepts()))
     assert_same(second.result, tcav(run.lightning_module, loader(70, 8), concepts()))
-    assert run.callback_metrics["tcav_n/first/net.1/0"] != run.callback_metrics["tcav2_n/first/net.1/0"]
+    for prefix, callback in (("tcav", first), ("tcav2", second)):
+        logged = [value.item() for tag, value in run.callback_metrics.items() if tag.startswith(f"{prefix}/")]
+        assert sorted(logged) == pytest.approx(sorted(callback.result.to_frame()["score"]))
 
 
 def test_lazy_modules_are_initialised_by_the_user():

@@ -51,10 +51,10 @@ def test_every_logger_gets_everything_on_the_scalars_step_axis():
     histograms = logged.Histograms("tcav_sensitivities/first/net.1/0")
     assert [event.step for event in histograms] == steps
     assert sum(histograms[-1].histogram_value.bucket) == rows["n"][0]
-    pictures = ["TCAV/effects at net.1", "TCAV/effects at net.2", "TCAV/scores"]
+    pictures = [f"TCAV/{kind}/net.{k}" for kind in ("heat map", "trends/first", "trends/idle") for k in (1, 2)]
     assert sorted(logged.Tags()["images"]) == pictures
     assert {logged.Images(tag)[-1].step for tag in pictures} == {steps[-1]}
-    assert sorted(sheet.pictures[-3:]) == [(tag, 3, steps[-1]) for tag in pictures]
+    assert sorted(sheet.pictures[-6:]) == [(tag, 3, steps[-1]) for tag in pictures]
     assert b"first (30 examples)" in logged.Tensors("TCAV/what was measured/text_summary")[0].tensor_proto.string_val[0]
 
 

@@ -1,5 +1,6 @@
 """Finding the parts of a batch or an item: `(x, y, ...)`, a dict, or a bare input."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
@@ -38,7 +39,7 @@ def labels_of(batch: Any) -> Any:
 def main_key(fields: Mapping[Any, Any]) -> Any:
     """The key of a dict's chief input: a customary name, or else its largest field."""
     known = [key for key in INPUT_KEYS if key in fields]
-    return known[0] if known else max(inputs_of(fields), key=lambda key: _extent(fields[key]))
+    return known[0] if known else max(inputs_of(fields), key=lambda key: extent(fields[key]))
 
 
 def main_input(batch: Any) -> Any:
@@ -80,5 +81,6 @@ def rows_of(batch: Any) -> list[Any]:
     return list(batch)
 
 
-def _extent(value: Any) -> int:
-    return int(np.prod(value.shape)) if hasattr(value, "shape") else len(value) if hasattr(value, "__len__") else 0
+def extent(value: Any) -> int:
+    """How many values an array, list or text holds."""
+    return math.prod(value.shape) if hasattr(value, "shape") else len(value) if hasattr(value, "__len__") else 0

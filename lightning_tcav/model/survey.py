@@ -81,11 +81,11 @@ class Survey:
         self.dtype = next(iter(pooled.values())).dtype
         largest = max(data_of(after[name][0]).numel() for name in probe.layers)
         largest = max(largest, 0 if inputs is None else inputs.numel())
-        self.cpu_batch_size = min(max(3 * _CPU_VALUES // largest, 8), 1024)
+        self.cpu_batch_size = min(max(3 * _CPU_VALUES // largest, 8), 1024 if mask is None else 32)
         sharded = is_sharded(model)
         probe.stops_early = not sharded and self.answer.mask is None
         if not sharded and inputs is not None and inputs.device.type == "cpu" and inputs.ndim == 4:
-            probe.channels_last = inputs.shape[2] * inputs.shape[3] >= 32 * 32 and self._takes_channels_last(pair)
+            probe.channels_last = self._takes_channels_last(pair)
         self._check_independence(triple)
 
     def size_of(self, batch: Any) -> int:

@@ -23,6 +23,6 @@ def centres(device: torch.device | None = None) -> Tensor:
 
 def quantiles(counts: Tensor) -> Tensor:
     """The `QUANTILES` of histograms along the last axis."""
-    below = counts.cumsum(-1, dtype=torch.float64)
-    wanted = below[..., -1:] * below.new_tensor(QUANTILES) / 100
+    below = counts.cumsum(-1, dtype=torch.int32)
+    wanted = (below[..., -1:].double() * below.new_tensor(QUANTILES) / 100).ceil().int()
     return centres(counts.device)[torch.searchsorted(below, wanted).clamp(max=BINS - 1)]

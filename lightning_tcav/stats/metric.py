@@ -49,7 +49,7 @@ class TCAVScore(Metric):
 
     def update(self, sensitivities: Tensor, target: Tensor) -> None:
         """Add `sensitivities`, of shape `(examples, num_cavs)`, with each example's class in `target`."""
-        values = sensitivities.detach().double()
+        values = sensitivities.detach().to(torch.float64, copy=True)
         values = values[:, None] if values.ndim == 1 else values
         if target.ndim != 1 or values.shape != (len(target), self.num_cavs):
             raise TCAVError(
@@ -61,13 +61,13 @@ class TCAVScore(Metric):
                 setattr(self, name, torch.as_tensor(state).clone())
         counted = (target >= 0) & (target < self.num_classes)
         index = target.long().clamp(0, self.num_classes - 1)
-        squares = torch.linalg.vecdot(values, values)
+        squares = torch.linalg.vector_norm(values, dim=1).square()
         usable = counted & squares.isfinite()
-        values = values.masked_fill(~usable[:, None], 0)
+        values.nan_to_num_(0, 0, 0).mul_(usable[:, None])
         self.count.index_add_(0, index, counted.long())
         self.zero.index_add_(0, index, (counted & (squares == 0)).long())
         self.non_finite.index_add_(0, index, (counted & ~usable).long())
-        self.positive.index_add_(0, index, (values > 0).to(self.positive.dtype))
+        self.positive.index_add_(0, index, torch.gt(values, 0, out=self.positive.new_empty(values.shape)))
         self.total.index_add_(0, index, values)
         self.squares.index_add_(0, index, squares.where(usable, 0))
 

@@ -111,7 +111,11 @@ def plan_contrast(
     rng = np.random.default_rng([seed, 4, zlib.crc32(name.encode())])
     truth = np.arange(units) < concept_units
     relabellings = np.tile(truth, (1 + PERMUTATIONS, 1))
-    relabellings[1:, ~paired] = rng.permuted(relabellings[1:, ~paired], axis=1)
+    free, wanted = np.flatnonzero(~paired), concept_units - pairs
+    if 0 < wanted < len(free):
+        relabellings[1:, free[:wanted]] = False
+        picks = rng.random((PERMUTATIONS, len(free))).argpartition(wanted)[:, :wanted]
+        np.put_along_axis(relabellings[1:], free[picks], True, axis=1)
     if pairs:  # A group on both sides may only swap its own two halves.
         relabellings[1:, paired] ^= rng.integers(2, size=(PERMUTATIONS, len(kind)), dtype=bool)[:, unit_group[paired]]
     return Contrast(

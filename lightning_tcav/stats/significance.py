@@ -9,7 +9,12 @@ from torch import Tensor
 from lightning_tcav.stats.resampling import Contrast
 from lightning_tcav.stats.span import Erasure, Span
 
-_TIES = 1 - 1e-9
+TIES = 1 - 1e-9  # Statistics this close count as equal.
+
+
+class Pool(NamedTuple):
+    size: int
+    deviation: Tensor  # Per target, of `g . a`.
 
 
 class Effect(NamedTuple):
@@ -20,35 +25,36 @@ class Effect(NamedTuple):
     statistics: Tensor  # (targets, relabellings), standardised and absolute. The truth is first.
 
 
-def measure_effect(values: Tensor, contrast: Contrast, pool: range, span: Span, erasure: Erasure | None) -> Effect:
+def measure_effect(values: Tensor, contrast: Contrast, pool: Pool, span: Span, erasure: Erasure | None) -> Effect:
     """Test `g . (mean concept activation - mean negative activation)`, given `values = g . a` per target.
 
     The effect is that difference in standard deviations of the pool's values.
     """
-    scale = values[:, pool.start : pool.stop].std(1)
-    extra = torch.zeros_like(scale)
+    extra = torch.zeros_like(pool.deviation)
     if erasure:
         extra = _erasure_variance(values, contrast, span, erasure)
         values = erasure.on_values(values)
     units = contrast.unit_means(values[:, contrast.fits.rows])
     units = units - units.mean(1, keepdim=True)
-    scale = scale.where(scale > 1e-6 * units.std(1), units.std(1))  # A layer may be silent on the whole pool.
+    spread = torch.linalg.vector_norm(units, dim=1) / (units.shape[1] - 1) ** 0.5
+    scale = pool.deviation.where(pool.deviation > 1e-6 * spread, spread)  # A layer may be silent on the whole pool.
     differences = (units @ contrast.relabellings.to(units.dtype).T) * (
         1 / contrast.concept_units + 1 / contrast.negative_units
     )
     size = differences[:, 0] / scale
-    variance = (_variance_of_difference(units, contrast) + extra) / scale.square() + size.square() / (2 * len(pool))
+    variance = (_variance_of_difference(units, contrast) + extra) / scale.square() + size.square() / (2 * pool.size)
     freedom = max(min(contrast.concept_units, contrast.negative_units) - 1, 1)
 
-    null_variance, null_mean = torch.var_mean(differences, dim=1, keepdim=True)
-    statistics = (differences - null_mean).abs() / null_variance.sqrt()
-    statistics[:, 0] /= (1 + extra / null_variance[:, 0]).sqrt()
-    return Effect(size, float(special.stdtrit(freedom, 0.975)) * variance.sqrt(), statistics.nan_to_num(0, 0, 0))
+    statistics = differences.sub_(differences.mean(1, keepdim=True)).abs_()
+    null_variance = torch.linalg.vector_norm(statistics, dim=1).square() / statistics.shape[1]
+    statistics /= null_variance.sqrt()[:, None]
+    statistics[:, 0] /= (1 + extra / null_variance).sqrt()
+    return Effect(size, float(special.stdtrit(freedom, 0.975)) * variance.sqrt(), statistics.nan_to_num_(0, 0, 0))
 
 
 def p_value(observed: Tensor, relabelled: Tensor) -> Tensor:
     """The share of relabellings, the true one included, whose statistic is at least the observed one."""
-    return (1 + (relabelled >= observed[:, None] * _TIES).sum(-1, dtype=torch.float64)) / (1 + relabelled.shape[-1])
+    return (1 + (relabelled >= observed[:, None] * TIES).sum(-1, dtype=torch.float64)) / (1 + relabelled.shape[-1])
 
 
 def _variance_of_difference(units: Tensor, contrast: Contrast) -> Tensor:

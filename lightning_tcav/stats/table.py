@@ -13,7 +13,7 @@ from lightning_tcav import status
 from lightning_tcav.stats import distribution
 from lightning_tcav.stats.cavs import LayerCAVs
 from lightning_tcav.stats.resampling import BOOTSTRAPS, PERMUTATIONS, Contrast
-from lightning_tcav.stats.significance import measure_effect, p_value
+from lightning_tcav.stats.significance import TIES, Pool, measure_effect, p_value
 from lightning_tcav.stats.tally import Tally
 
 Array = NDArray[Any]
@@ -39,7 +39,7 @@ def tabulate(parts: Sequence[tuple[LayerCAVs, Tally]], pool: range, draws: int, 
         if test == "t-test":
             adjusted = np.minimum(table["p_value"] * tested, 1)
         else:
-            adjusted = (1 + PERMUTATIONS - np.searchsorted(null, table["statistic"] * (1 - 1e-9))) / (1 + PERMUTATIONS)
+            adjusted = (1 + PERMUTATIONS - np.searchsorted(null, table["statistic"] * TIES)) / (1 + PERMUTATIONS)
         table["p_adjusted"] = np.where(np.isnan(table["p_value"]), np.nan, adjusted)
         table["significant"] = table["p_adjusted"] <= LEVEL
         opposed = table["significant"] & (table["effect"] * (table["score"] - table.pop("chance")) < 0)
@@ -60,6 +60,7 @@ def _measure(cavs: LayerCAVs, tally: Tally, pool: range, draws: int, test: str, 
     means = sums["total"] / n[:, None]
     variation = 1 - np.square(means).sum(1) / (sums["squares"] / n)
     values = cavs.values(tally.gradient / tally.score.count.clamp(min=1)[:, None])
+    yardstick = Pool(len(pool), values[:, pool.start : pool.stop].std(1))
     quantiles = distribution.quantiles(tally.histogram).cpu().numpy()
     accuracies = cavs.accuracy.tolist()
 
@@ -70,7 +71,7 @@ def _measure(cavs: LayerCAVs, tally: Tally, pool: range, draws: int, test: str, 
         random_scores = scores[:, baseline : baseline + draws]
         score = np.nanmean(scores[:, drawn], axis=1)
         resampled = scores[:, drawn.stop : drawn.stop + BOOTSTRAPS][:, exists[drawn.stop : drawn.stop + BOOTSTRAPS]]
-        effect = measure_effect(values, contrast, pool, cavs.span, cavs.erasures[index])
+        effect = measure_effect(values, contrast, yardstick, cavs.span, cavs.erasures[index])
         size, margin, statistic, p = (
             torch.stack(
                 [

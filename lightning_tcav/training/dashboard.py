@@ -17,6 +17,7 @@ log = logging.getLogger("lightning_tcav")
 Pictures = dict[str, NDArray[np.uint8]]
 # Drawing holds Python's lock, so even in a thread it may take only this share of the run's time.
 _DRAWING_SHARE = 0.05
+_USUAL_SECONDS = 0.5
 
 
 class Dashboard:
@@ -32,7 +33,7 @@ class Dashboard:
         self._painter = ThreadPoolExecutor(1, "lightning_tcav")
         self._drawing: tuple[Future[Pictures], int] | None = None
         self._undrawn: tuple[list[TCAVResult], int] | None = None
-        self._rest_until = 0.0
+        self._rest_until = time.monotonic() + _USUAL_SECONDS / _DRAWING_SHARE
         self._introduced = False
 
     def record(self, history: list[TCAVResult], scalars: Mapping[str, float], step: int) -> None:
@@ -77,9 +78,12 @@ class Dashboard:
 
         def paint(history: list[TCAVResult]) -> Pictures:
             start = time.thread_time()
-            figures = {"scores": plots.plot_scores(history)}
+            figures = {
+                f"trends/{tags.path(*panel)}": plots.plot_trend(history, *panel)
+                for panel in plots.trend_panels(history[-1])
+            }
             for layer in history[-1].provenance["layers"][: plots.MAX_LAYERS]:
-                figures[f"effects at {tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
+                figures[f"heat map/{tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
             pictures = {name: plots.pixels(figure) for name, figure in figures.items()}
             self._rest_until = time.monotonic() + (time.thread_time() - start) / _DRAWING_SHARE
             return pictures

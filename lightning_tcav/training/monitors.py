@@ -35,9 +35,13 @@ class Monitors:
         for tag in [tag for tag in metrics if self._ours.fullmatch(tag)]:
             del metrics[tag]
         known = {tag: value for tag, value in values.items() if value == value}
-        metrics.update(zip(known, torch.tensor(list(known.values()), device=module.device), strict=True))
+        scores = {tag for tag in known if tag.startswith(f"{self._prefix}/")}
+        # No more than these, because `ModelCheckpoint` deep-copies them all.
+        metrics.update(
+            {tag: torch.tensor(known[tag], device=module.device) for tag in scores | (watched & known.keys())}
+        )
         # `validate` and `test` return what went through `log`. In `fit` that would only cost time.
-        scores = set() if self._trainer.state.fn == "fit" else {t for t in known if t.startswith(f"{self._prefix}/")}
+        scores = set() if self._trainer.state.fn == "fit" else scores
         for tag in sorted(scores):  # All ranks hold the same value. These flags say so, and skip the collective.
             module.log(tag, known[tag], batch_size=1, sync_dist=True, rank_zero_only=True)
         for tag in watched - known.keys():

@@ -33,7 +33,8 @@ def introduce(logger: Any, result: TCAVResult, prefix: str, group: str, step: in
     for row, where in zip(rows.itertuples(), tags.row_paths(rows), strict=True):
         series = [f"{lead}{prefix}{kind}/{where}" for kind in ("", "_score_low", "_score_high")]
         layout.setdefault(f"{row.concept} at {row.layer}", {})[f"class {row.target}"] = ["Margin", series]
-    logger.experiment.add_custom_scalars(layout)
+    # TensorBoard shows a category's charts last to first.
+    logger.experiment.add_custom_scalars({name: dict(reversed(charts.items())) for name, charts in layout.items()})
     facts = display.facts(result.provenance)
     facts["Curves"] = f"{len(rows):,} of {len(result.tables['scores']):,} rows. Choose others with targets=[...]."
     lines = ["| | |", "| --- | --- |", *(f"| {name} | {_literal(value)} |" for name, value in facts.items())]
