@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lightning_tcav import memory
-from lightning_tcav.data.batches import has_positions, labels_of, main_input, map_tensors
+from lightning_tcav.data.batches import extent, has_positions, labels_of, main_input, map_tensors
 from lightning_tcav.data.concept import corrected_name
 from lightning_tcav.data.conforming import complete
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, fingerprint, sketch
@@ -153,15 +153,13 @@ class Study:
         return questions
 
     def _check_examples(self, sample: list[Any]) -> None:
-        """Run an example of each new shape, so that none fails after an epoch of training."""
-        seen: set[Any] = set()
+        """Run examples of the first few sizes, so that none fails after an epoch of training."""
+        flattens = any(layer.pooling == "flatten" for layer in self.probe.layers.values())
+        seen: set[int] = set()
         for examples in self.reference.sets:
-            for item in examples.items:
-                inputs = main_input(item)
-                shape = getattr(inputs, "shape", None) or (len(inputs) if hasattr(inputs, "__len__") else None)
-                flattens = any(layer.pooling == "flatten" for layer in self.probe.layers.values())
-                if shape not in seen and (item is examples.items[0] or (flattens and len(seen) < 3)):
-                    seen.add(shape)
+            for item in examples.items if flattens else examples.items[:1]:
+                if (size := extent(main_input(item))) not in seen and len(seen) < 4:
+                    seen.add(size)
                     self.check_widths(self.probe.activations(self.batch_of([item] * 2, examples)), examples.owner)
         plain = self.options.forward is None and has_positions(sample[0]) and not isinstance(sample[0][0], Mapping)
         borrowers = {frozenset(examples.borrowed): examples for examples in self.reference.sets if examples.borrowed}

@@ -62,7 +62,7 @@ class Survey:
             raise TCAVError(f"For 3 examples the model's output has shape {shape}, not a row each. {ADAPTER_HINT}")
         axes = {name: _batch_axis(before[name][0], values[0]) for name, values in after.items() if before[name]}
         if not named:
-            sites = self._default_sites(triple, sites, after, axes)
+            sites = self._default_sites(pair, sites, after, axes)
         mask = probe.mask(triple, self.answer)
         for site in sites:
             if len(after[site.name]) != 1:
@@ -84,9 +84,14 @@ class Survey:
         self.cpu_batch_size = min(max(3 * _CPU_VALUES // largest, 8), 1024 if mask is None else 32)
         sharded = is_sharded(model)
         probe.stops_early = not sharded and self.answer.mask is None
-        if not sharded and inputs is not None and inputs.device.type == "cpu" and inputs.ndim == 4:
-            probe.channels_last = self._takes_channels_last(pair)
-        self._check_independence(triple)
+        probe.channels_last = not sharded and inputs is not None and inputs.device.type == "cpu" and inputs.ndim == 4
+        try:
+            self._check_independence(pair)
+        except RuntimeError:
+            if not probe.channels_last:
+                raise
+            probe.channels_last = False  # The model calls `view`, which needs the plain layout.
+            self._check_independence(pair)
 
     def size_of(self, batch: Any) -> int:
         inputs, axis = main_tensor(batch), self._probe.batch_axis
@@ -121,14 +126,6 @@ class Survey:
                 "Name some with `layers=[...]`."
             )
         return chosen
-
-    def _takes_channels_last(self, batch: Any) -> bool:
-        self._probe.channels_last = True
-        try:
-            self._probe.run(batch)
-        except RuntimeError:  # The model calls `view`, which needs the plain layout.
-            return False
-        return True
 
     def _check_independence(self, batch: Any) -> None:
         """One backward pass serves a whole batch only if no example's output depends on another."""
