@@ -155,6 +155,10 @@ class TCAVCallback(_Base):
             except Exception:
                 log.exception("TCAV could not log its result. It is still in `callback.history`.")
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._run:
+            self._run.monitors.unpause_in(checkpoint)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(trainer)
 

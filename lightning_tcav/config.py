@@ -54,6 +54,8 @@ def score_from_config(
             raise TCAVError(f"{path!r} gives no validation data. Add a `data` section, or pass --data.")
         if hasattr(model, "configure_model"):
             model.configure_model()
+        data.prepare_data()
+        data.setup("fit")  # The stage in which the run made its validation set.
         loaded = validation_loader(data, callback.dataloader_idx)
     if str((config.get("trainer") or {}).get("precision")).startswith("64"):
         model.double()

@@ -30,8 +30,8 @@ def tcav(model: nn.Module, data: Any, concepts: Any, *, progress: bool = True, *
 
     Args:
         model: Any module. A LightningModule's batch transfer hooks are applied.
-        data: The labelled examples to score: a DataLoader, a Dataset, a LightningDataModule, a list of
-            batches, or whole tensors as `(inputs, labels)` or in a dict.
+        data: The labelled examples to score: a DataLoader, a Dataset, a LightningDataModule that is set up,
+            a list of batches, or whole tensors as `(inputs, labels)` or in a dict.
         concepts: See `Options`.
         progress: Show a progress bar once the work has taken two seconds.
         options: See `Options`.
@@ -91,9 +91,14 @@ class OwnedLoader(NamedTuple):
 
 
 def validation_loader(datamodule: Any, index: int = 0) -> OwnedLoader:
-    datamodule.prepare_data()
-    datamodule.setup("validate")
-    return OwnedLoader(datamodule, loaders.pick(datamodule.val_dataloader(), index))
+    """Never calls `setup`, which might split the data afresh and put training examples in the validation set."""
+    try:
+        loader = loaders.pick(datamodule.val_dataloader(), index)
+        if getattr(loader, "dataset", loader) is None:
+            raise AttributeError("its dataset is None")
+    except (AttributeError, TypeError) as error:
+        raise TCAVError(f"`val_dataloader()` failed ({error}). Call the DataModule's `setup('fit')` first.") from error
+    return OwnedLoader(datamodule, loader)
 
 
 def _as_loader(data: Any) -> Any:
@@ -116,4 +121,6 @@ def _move(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _overridden(owners: list[Any], name: str) -> Any:
     hooks = (getattr(owner, name, None) for owner in owners)
-    return next((hook for hook in hooks if hook and not hook.__qualname__.startswith("DataHooks.")), None)
+    return next(
+        (hook for hook in hooks if hook and not getattr(hook, "__qualname__", "").startswith("DataHooks.")), None
+    )

@@ -30,7 +30,7 @@ def plot_scores(history: History) -> Figure:
     Each concept's three targets with the largest effects are in colour.
     """
     frame = history_frame(history)
-    latest = frame[frame["step"] == frame["step"].iloc[-1]]
+    latest = _latest(frame)
     concepts, layers = _strongest(latest, "concept", MAX_CONCEPTS), list(latest["layer"].unique())[:MAX_LAYERS]
     title = _title("Score, 95% interval and random baseline (dashed)", latest)
     figure, axes = grid(len(concepts), len(layers), title)
@@ -133,11 +133,10 @@ def plot_sensitivities(result: TCAVResult) -> Figure:
 
 def plot_cavs(history: History) -> Figure:
     """Each CAV's cross-validated accuracy, and the angle that it has turned by since the evaluation before."""
-    frame = history_frame(history).drop_duplicates(["concept", "layer", "step"])
-    results = [result for result in ([history] if isinstance(history, TCAVResult) else history) if not result.missing]
+    frame = history_frame(history).drop_duplicates(["concept", "layer", "position"])
     turns = {
-        (step, concept, layer): degrees
-        for step, result in zip(frame["step"].unique(), results, strict=False)
+        (position, concept, layer): degrees
+        for position, result in enumerate([history] if isinstance(history, TCAVResult) else history)
         if "rotation" in result.tables
         for concept, layer, degrees in result.tables["rotation"].itertuples(index=False)
     }
@@ -148,7 +147,7 @@ def plot_cavs(history: History) -> Figure:
             rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer)]
             style: dict[str, Any] = {"color": colour, "marker": "o", "ms": 2.5}
             upper.plot(rows["step"], rows["cav_accuracy"], label=label(concept, " "), **style)
-            lower.plot(rows["step"], [turns.get((step, concept, layer), np.nan) for step in rows["step"]], **style)
+            lower.plot(rows["step"], [turns.get((at, concept, layer), np.nan) for at in rows["position"]], **style)
         upper.axhline(0.5, color="0.25", ls="--", lw=1)
         upper.set_title(label(layer, limit=36), size=9, y=1)
         upper.set_ylim(0.3, 1.03)
@@ -279,7 +278,7 @@ def _panels(frame: pd.DataFrame, title: str, size: tuple[float, float]) -> tuple
 
 
 def _curves(ax: Axes, concept_rows: pd.DataFrame, layer: str, measure: str) -> None:
-    latest = concept_rows[concept_rows["step"] == concept_rows["step"].iloc[-1]]
+    latest = _latest(concept_rows)
     bold, faint = _strongest(latest, "target", _HIGHLIGHTS), _strongest(latest, "target", MAX_TARGETS)
     panel = concept_rows[(concept_rows["layer"] == layer) & concept_rows["target"].isin(faint)]
     targets = panel["target"].to_numpy()
@@ -306,6 +305,10 @@ def _curves(ax: Axes, concept_rows: pd.DataFrame, layer: str, measure: str) -> N
     ax.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
     if panel[measure].isna().all():
         ax.text(0.5, 0.5, panel["status"].iloc[-1], transform=ax.transAxes, ha="center", color="0.4", size=8)
+
+
+def _latest(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame[frame["position"] == frame["position"].iloc[-1]]
 
 
 def _check_known(frame: pd.DataFrame, key: str, name: str) -> None:

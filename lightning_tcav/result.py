@@ -142,11 +142,11 @@ def as_result(result: Stored) -> TCAVResult:
 
 
 def history_frame(history: History) -> pd.DataFrame:
-    """All the scores of a history in one frame, with a `step` column: the position where it is unknown."""
+    """All the scores of a history in one frame, with each result's `position` and `step` (or position again)."""
     results = [history] if isinstance(history, TCAVResult) else history
     known = all(result.step is not None for result in results)
     frames = [
-        result.tables["scores"].assign(step=result.step if known else position)
+        result.tables["scores"].assign(position=position, step=result.step if known else position)
         for position, result in enumerate(results)
         if not result.missing
     ]

@@ -82,11 +82,12 @@ class Study:
             self.survey.dtype.itemsize,
             external=not isinstance(options.estimator, str),
         )
-        memory.check_fits(self.needed_bytes, self.runtime.work_device, self.survey.widths, self.reference.size)
         if self.subgroups_of:
             self.subgroups_of(self.batch_of(sample[:2]), len(sample[:2]))
         self._check_examples(sample)
         self.feed = Feed(self.reference, self.batch_size, self.runtime)
+        # After the feed, whose batches take their share of a CPU's free memory.
+        memory.check_fits(self.needed_bytes, self.runtime.work_device, self.survey.widths, self.reference.size)
         self._sketches = self._sketch_sets()
         if "examples" in options.audits:
             _ = data.order  # Fails now if the loader shuffles.

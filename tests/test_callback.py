@@ -302,6 +302,25 @@ def test_two_callbacks_on_two_loaders():
         assert sorted(logged) == pytest.approx(sorted(callback.result.to_frame()["score"]))
 
 
+def test_a_name_that_extends_another_keeps_its_tags():
+    callbacks = TCAVCallback(concepts(), name="tcav_other"), TCAVCallback(concepts())
+    assert {TAG, "tcav_other/first/net.1/0"} <= set(fit(*callbacks).callback_metrics)
+
+
+def test_a_datamodule_is_never_split_again():
+    class Splitting(pl.LightningDataModule):
+        def setup(self, stage):
+            self.val = torch.utils.data.random_split(TensorDataset(*table()), [60, 60])[1]
+
+        def val_dataloader(self):
+            return DataLoader(self.val, 32)
+
+    with pytest.raises(TCAVError, match="setup"):
+        tcav(mlp(), data := Splitting(), concepts())
+    data.setup("fit")
+    assert_same(tcav(mlp(), data.val, concepts()), tcav(mlp(), data, concepts()))
+
+
 def test_lazy_modules_are_initialised_by_the_user():
     def train(*callbacks):
         torch.manual_seed(0)
@@ -321,11 +340,13 @@ def test_skipped_epochs_neither_look_fresh_nor_stop_training():
 
     callback, best = TCAVCallback(concepts(), every_n_epochs=3), pl.callbacks.ModelCheckpoint(monitor=TAG, mode="max")
     stopper = pl.callbacks.EarlyStopping(TAG, mode="max", patience=1)
-    fit(callback, Reader(), stopper, best, max_epochs=4)
+    fit(callback, Reader(), stopper, best, last := pl.callbacks.ModelCheckpoint("last"), max_epochs=4)
     assert [result.provenance["epoch"] for result in callback.history] == [2]
     assert seen == [(False, True), (False, True), (True, False), (False, True)]
     assert "epoch=2" in best.best_model_path
     assert (stopper.patience, stopper.check_finite, stopper.wait_count) == (1, True, 0)
+    saved = torch.load(last.best_model_path, weights_only=True)["callbacks"][stopper.state_key]
+    assert (saved["patience"], saved["wait_count"]) == (1, 0)
 
 
 @pytest.mark.parametrize(("owner", "method"), [(Probe, "activations"), (Probe, "gradients"), (Evaluation, "_flush")])

@@ -143,6 +143,7 @@ def test_a_concept_on_another_scale_is_caught(validation, concept):
             {"concepts": {"c": Concept(shifted(0), negatives=["dots", "dost"]), "dots": shifted(1)}},
             "Did you mean 'dots'",
         ),
+        ({"concepts": {"c": iter(shifted(0))}}, "only once"),
         ({"draws": 0}, "`draws` must be"),
         ({"layers": []}, "one or more"),
         ({"audit": "example"}, "Did you mean 'examples'"),
@@ -156,7 +157,7 @@ def test_bad_options_name_the_fix(options, message):
 def test_an_endless_concept_is_refused(monkeypatch):
     monkeypatch.setattr(sources, "MAX_EXAMPLES", 100)
     with pytest.raises(TCAVError, match="more than 100 examples"):
-        tcav(mlp(), table(), {"c": iter(lambda: [0.0] * 8, None)})
+        tcav(mlp(), table(), {"c": Stream(iter(lambda: [0.0] * 8, None))})
 
 
 def small_cnn(channels=3):

@@ -1,7 +1,7 @@
 """What users say a concept is."""
 
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -39,9 +39,11 @@ class Concept:
 
 
 def as_concept(source: Any) -> Concept:
-    if isinstance(source, Concept):
-        return replace(source, examples=getattr(source.examples, "data_iter", source.examples))
-    return Concept(getattr(source, "data_iter", source))  # Captum keeps its examples in `data_iter`.
+    concept = source if isinstance(source, Concept) else Concept(source)
+    examples = getattr(concept.examples, "data_iter", concept.examples)  # Where Captum keeps them.
+    if isinstance(examples, Iterator):
+        raise TCAVError(f"A {type(examples).__name__} of examples can be read only once. Wrap it in `list(...)`.")
+    return replace(concept, examples=examples)
 
 
 def named_concepts(concepts: Any) -> dict[str, Concept]:

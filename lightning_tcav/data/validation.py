@@ -50,9 +50,11 @@ class ValidationData:
             if not items:
                 raise TCAVError("The validation data is empty. Give it at least one example.")
             digest = _digest(items) if self.ranks.size > 1 else ""
-        if len(set(self.ranks.gather(digest))) > 1:  # Each rank was given its own part of the data.
-            return [item for part in self.ranks.gather(items[: -(-size // self.ranks.size)]) for item in part]
-        self._repeated = not isinstance(loaders.sampler_of(self.loader), DistributedSampler)
+        shared = isinstance(loaders.sampler_of(self.loader), DistributedSampler)
+        if len(set(self.ranks.gather(digest))) > 1:  # Each rank has its own part of the data, or its own noise.
+            own = items[self.ranks.rank :: self.ranks.size] if shared else items[: -(-size // self.ranks.size)]
+            return [item for part in self.ranks.gather(own) for item in part]
+        self._repeated = not shared
         return items
 
     def items(self) -> Iterator[Any]:

@@ -22,7 +22,10 @@ class Answer(NamedTuple):
 
 def check_callable(model: nn.Module, adapter: Callable[..., Any] | None) -> None:
     forward = getattr(model, "_orig_mod", model).forward
-    if adapter is None and forward.__qualname__ in ("_forward_unimplemented", "LightningModule.forward"):
+    if adapter is None and getattr(forward, "__qualname__", "") in (
+        "_forward_unimplemented",
+        "LightningModule.forward",
+    ):
         raise TCAVError(f"{type(model).__name__} has no `forward` method. Define one. Or: {ADAPTER_HINT}")
 
 

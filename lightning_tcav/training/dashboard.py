@@ -27,9 +27,7 @@ class Dashboard:
         self._loggers, self._prefix = loggers, prefix
         # Capitals sort first, which puts the figures at the top of TensorBoard's opening page.
         self._group = "TCAV" if prefix == "tcav" else f"TCAV {prefix}"
-        self._takers = [
-            lg for lg in loggers if inherits(lg, "TensorBoardLogger", "MLFlowLogger") or hasattr(lg, "log_image")
-        ]
+        self._takers = list(filter(_takes_pictures, loggers))
         self._painter = ThreadPoolExecutor(1, "lightning_tcav")
         self._drawing: tuple[Future[Pictures], int] | None = None
         self._undrawn: tuple[list[TCAVResult], int] | None = None
@@ -91,6 +89,10 @@ class Dashboard:
         assert self._undrawn is not None
         (history, step), self._undrawn = self._undrawn, None
         self._drawing = (self._painter.submit(paint, history), step)
+
+
+def _takes_pictures(logger: Any) -> bool:
+    return inherits(logger, "TensorBoardLogger", "MLFlowLogger") or hasattr(type(logger), "log_image")
 
 
 def _log_picture(logger: Any, tag: str, picture: NDArray[np.uint8], step: int) -> None:

@@ -1,12 +1,12 @@
 """Handing figures to `ModelCheckpoint`, `EarlyStopping` and schedulers, and withholding stale ones."""
 
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from lightning_tcav.training import tags
 from lightning_tcav.training.trainer import inherits
 
 
@@ -15,14 +15,14 @@ class Monitors:
 
     def __init__(self, trainer: Any, prefix: str) -> None:
         self._trainer, self._prefix = trainer, prefix
-        self._ours = re.compile(rf"{re.escape(prefix)}(_[a-z_]+)?/.*|{re.escape(prefix)}_missing", re.DOTALL)
+        self._heads = tags.depths(prefix)
         self._paused: list[tuple[Any, dict[str, Any]]] = []
 
     @property
     def watched(self) -> set[str]:
         watchers = (*self._trainer.callbacks, *self._trainer.lr_scheduler_configs)
-        tags = (getattr(watcher, "monitor", None) for watcher in watchers)
-        return {tag for tag in tags if isinstance(tag, str) and self._ours.fullmatch(tag)}
+        monitored = (getattr(watcher, "monitor", None) for watcher in watchers)
+        return {tag for tag in monitored if isinstance(tag, str) and self._is_ours(tag)}
 
     def publish(self, values: Mapping[str, float]) -> set[str]:
         """Replace our tags with `values`. Returns those that Lightning will pass on to the loggers itself."""
@@ -32,7 +32,7 @@ class Monitors:
             self._trainer.lightning_module,
             self.watched,
         )
-        for tag in [tag for tag in metrics if self._ours.fullmatch(tag)]:
+        for tag in [tag for tag in metrics if self._is_ours(tag)]:
             del metrics[tag]
         known = {tag: value for tag, value in values.items() if value == value}
         scores = {tag for tag in known if tag.startswith(f"{self._prefix}/")}
@@ -53,6 +53,15 @@ class Monitors:
         while self._paused:
             stopper, settings = self._paused.pop()
             vars(stopper).update(settings)
+
+    def unpause_in(self, checkpoint: dict[str, Any]) -> None:
+        """A run resumed from a checkpoint saved during a pause must get the stoppers' own settings."""
+        for stopper, settings in self._paused:
+            state = checkpoint.get("callbacks", {}).get(stopper.state_key, {})
+            state.update({name: value for name, value in settings.items() if name in state})
+
+    def _is_ours(self, tag: str) -> bool:
+        return tag.partition("/")[0] in self._heads
 
     def _pause_stoppers(self, tag: str) -> None:
         """A missing value must neither stop training, as NaN would at once, nor use up patience."""

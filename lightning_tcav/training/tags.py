@@ -66,24 +66,23 @@ def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict
     return values
 
 
+def depths(prefix: str) -> dict[str, int]:
+    """Each first part of our tags, and how many of concept, layer and target follow it."""
+    by_layer = ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
+    heads = {prefix: 3, f"{prefix}_missing": 0} | {f"{prefix}_{name}": 3 for name in _ROW_COLUMNS}
+    return heads | {f"{prefix}_{name}": 2 for name in by_layer}
+
+
 def check_monitored(monitored: Collection[str], prefix: str, *axes: Collection[Any]) -> None:
     """Refuse a monitored tag that will never have a value. `axes` are the concepts, layers and targets."""
-    depths = {prefix: 3, f"{prefix}_missing": 0} | {f"{prefix}_{name}": 3 for name in _ROW_COLUMNS}
-    depths |= {
-        f"{prefix}_{name}": 2 for name in ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
-    }
     for tag in sorted(monitored):
-        parts = tag.split("/")
-        for part, choices in zip(
-            parts, [list(depths), *([escape(name) for name in axis] for axis in axes)], strict=False
-        ):
-            if part not in choices:
-                raise TCAVError(
-                    f"The monitored {tag!r} is never logged: there is no {part!r}. {suggest(part, choices)}"
-                )
-        if len(parts) != 1 + depths[parts[0]]:
-            form = "/".join([parts[0], *("{concept}", "{layer}", "{target}")[: depths[parts[0]]]])
+        head, *parts = tag.split("/")
+        if len(parts) != (depth := depths(prefix)[head]):
+            form = "/".join([head, *("{concept}", "{layer}", "{target}")[:depth]])
             raise TCAVError(f"The monitored {tag!r} is never logged. Such tags have the form {form!r}.")
+        for part, axis in zip(parts, axes, strict=False):
+            if part not in (choices := [escape(name) for name in axis]):
+                raise TCAVError(f"The monitored {tag!r} is never logged: no {part!r}. {suggest(part, choices)}")
 
 
 def row_paths(rows: pd.DataFrame) -> list[str]:

@@ -15,7 +15,7 @@ from lightning_tcav.training import tags
 
 def write(logger: Any, result: TCAVResult, scalars: Mapping[str, float], prefix: str, step: int) -> None:
     """Write a validation's scalars and histograms as one event, which is many times faster than one each."""
-    lead = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+    lead = _lead(logger)
     values = [Summary.Value(tag=lead + tag, simple_value=value) for tag, value in scalars.items()]
     rows = tags.logged_rows(result)
     rows = rows[rows["sensitivity"].notna()]
@@ -28,7 +28,7 @@ def write(logger: Any, result: TCAVResult, scalars: Mapping[str, float], prefix:
 
 def introduce(logger: Any, result: TCAVResult, prefix: str, group: str, step: int) -> None:
     rows = tags.logged_rows(result)
-    lead = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+    lead = _lead(logger)
     layout: dict[str, dict[str, Any]] = {}
     for row, where in zip(rows.itertuples(), tags.row_paths(rows), strict=True):
         series = [f"{lead}{prefix}{kind}/{where}" for kind in ("", "_score_low", "_score_high")]
@@ -39,6 +39,10 @@ def introduce(logger: Any, result: TCAVResult, prefix: str, group: str, step: in
     facts["Curves"] = f"{len(rows):,} of {len(result.tables['scores']):,} rows. Choose others with targets=[...]."
     lines = ["| | |", "| --- | --- |", *(f"| {name} | {_literal(value)} |" for name, value in facts.items())]
     logger.experiment.add_text(f"{group}/what was measured", "\n".join([*lines, "", display.CAUTION]), step)
+
+
+def _lead(logger: Any) -> str:
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
 
 
 def _histogram(centres: np.ndarray, counts: np.ndarray) -> HistogramProto:

@@ -1,4 +1,4 @@
-"""Reading a Trainer. All use of Lightning's private attributes is here."""
+"""Reading a Trainer: its loaders, devices and steps, some of which Lightning keeps in private attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
