@@ -20,7 +20,7 @@ from planted import ARCHITECTURES, digits
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from lightning_tcav import TCAVCallback, compare, plots, tcav, tcav_checkpoints, write_report
+from lightning_tcav import TCAVCallback, canvas, compare, plots, tcav, tcav_checkpoints, write_report
 from lightning_tcav.functional import evaluate, prepare
 from lightning_tcav.options import Options
 
@@ -99,7 +99,8 @@ def fitting() -> None:
             fits = sum(len(question.contrast.fits.weights) for question in questions) + draws
             print(
                 f"{estimator}, {draws} draws: {ours:.2f} s for {fits} fits. Captum's SGD takes {each:.2f} s each "
-                f"({bare:.2f} s bare): {4 * draws * each / ours:.0f}x for the draws alone, {fits * each / ours:.0f}x for all."
+                f"({bare:.2f} s bare): {4 * draws * each / ours:.0f}x for the draws alone, "
+                f"{fits * each / ours:.0f}x for all."
             )
 
 
@@ -123,22 +124,14 @@ def epoch() -> None:
     size, shape = (50_000, (3, 224, 224)) if DEVICE.type == "cuda" else (20_000, (3, 32, 32))
     concepts = {name: torch.randn(50, *shape) + 0.5 for name in "abc"}
     train, val = (DataLoader(Repeated(count, shape, 10), 128) for count in (size, size // 10))
-    times = {}
-    for name, options in {"without": None, "default": {}, "max_per_class=50": {"max_per_class": 50}}.items():
-        callbacks = [] if options is None else [TCAVCallback(concepts, **options)]
-        # Training is the same in all three, so it is timed once and the validations are compared.
-        watch = timed_fit(
-            Classifier(resnet18(num_classes=10)),
-            train,
-            val,
-            callbacks,
-            ".",
-            **({"max_epochs": 1} if options is None else {"limit_train_batches": 1, "max_epochs": 4}),
-        )
-        times[name] = (watch.epochs[-1], statistics.median(watch.validations[1:] or watch.validations))
-        print(
-            f"{name}: validation {times[name][1]:.2f} s, adds {(times[name][1] - times['without'][1]) / times['without'][0]:.1%} to an epoch of {times['without'][0]:.1f} s"
-        )
+    plain = timed_fit(Classifier(resnet18(num_classes=10)), train, val, [], ".", max_epochs=1)
+    print(f"an epoch takes {plain.epochs[0]:.1f} s, of which validation {plain.validations[0]:.2f} s")
+    for options in ({}, {"max_per_class": 50}):
+        # The callback does nothing during training, so only the validations are timed again.
+        module, callbacks = Classifier(resnet18(num_classes=10)), [TCAVCallback(concepts, **options)]
+        watch = timed_fit(module, train, val, callbacks, ".", limit_train_batches=1, max_epochs=4)
+        added = statistics.median(watch.validations[1:]) - plain.validations[0]
+        print(f"TCAVCallback({options}) adds {added:.2f} s, {added / plain.epochs[0]:.1%}")
 
 
 def quickstart() -> None:
@@ -234,7 +227,7 @@ def fronts() -> None:
             "save": lambda: result.save("r.json"),
             "load": lambda: result.load("r.json"),
             "compare": lambda: compare(result, result),
-            "heat map": lambda: plots.pixels(plots.plot_heatmap(result)),
+            "heat map": lambda: canvas.pixels(plots.plot_heatmap(result)),
             "report": lambda: write_report(result, "r.html"),
             "--help": lambda: subprocess.check_output([*command, "--help"]),
             "compare command": lambda: subprocess.check_output([*command, "compare", "r.json", "r.json"]),

@@ -6,6 +6,7 @@ Austria's columns (time, tlmax, tlmin, rr) or with date, temperature_max, temper
 """
 
 import argparse
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +25,16 @@ WAVES = 40
 def windows(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Every run of six days without a gap, as (day, measure), and whether it lies in the last six years."""
     try:
-        table = pd.read_csv(path).rename(columns=lambda name: name.strip().lower()).rename(columns=COLUMNS)
+        table = pd.read_csv(path, sep=None, engine="python", dtype=str, encoding="utf-8-sig")
+        table = table.rename(columns=lambda name: name.strip().lower()).rename(columns=COLUMNS)
         table = table[list(COLUMNS.values())].dropna(how="all")
         dates = pd.to_datetime(table.pop("date").str.strip().str[:10], format="%Y-%m-%d")
         days = table.astype(float).set_axis(dates).sort_index().asfreq("D")  # Missing dates become NaN rows.
-    except (KeyError, ValueError) as error:
+        if len(days.dropna()) < 6:
+            raise ValueError("it has fewer than six whole days")
+    except (KeyError, ValueError, csv.Error) as error:
         raise SystemExit(
-            f"Cannot read {path}: {error}\nIt needs commas, decimal points, one row per YYYY-MM-DD date, "
+            f"Cannot read {path}: {error}\nIt needs decimal points, one row per YYYY-MM-DD date, "
             f"and the columns {list(COLUMNS)} or {list(COLUMNS.values())} in its first line."
         ) from error
     days["precipitation"] = days["precipitation"].clip(lower=0)  # Negative values mark dry days.

@@ -30,7 +30,7 @@ class Feed:
         for examples in reference.sets:
             rows = range(max(share.start, examples.start), min(share.stop, examples.rows.stop))
             # Sequences of like length share a batch, so that little is spent on padding.
-            ordered = sorted(rows, key=lambda row: extent(main_input(examples.items[row - examples.start])))  # noqa: B023
+            ordered = sorted(rows, key=lambda row: extent(main_input(examples.items[row - examples.start])))
             for chunk in (ordered[start : start + batch_size] for start in range(0, len(ordered), batch_size)):
                 batch = collated(examples, [examples.items[row - examples.start] for row in chunk])
                 if runtime.device.type == "cuda":

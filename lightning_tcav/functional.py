@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from lightning_tcav.data import loaders
 from lightning_tcav.data.batches import map_tensors, rows_of
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.errors import TCAVError
 from lightning_tcav.evaluation import Evaluation
 from lightning_tcav.model.isolation import private_randomness
 from lightning_tcav.options import Options

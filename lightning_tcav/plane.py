@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import nn
 
+from lightning_tcav.canvas import COLOURS, grid, label
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.evaluation import Evaluation
 from lightning_tcav.functional import prepare
 from lightning_tcav.options import Options
-from lightning_tcav.plots import COLOURS, grid, label
 
 _STEPS = 48
 

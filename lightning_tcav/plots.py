@@ -2,25 +2,22 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import NDArray
 from PIL import Image
 
+from lightning_tcav.canvas import COLOURS, grid, label, legend
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.result import History, TCAVResult, history_frame
 
 MAX_CONCEPTS, MAX_LAYERS, MAX_TARGETS = 6, 4, 20
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _HIGHLIGHTS = 3
-_TOP = 0.55
 _EFFECT_RANGE = 3.0
 
 
@@ -40,7 +37,7 @@ def plot_scores(history: History) -> Figure:
             _curves(ax, own, layer, "score")
             _name_panel(ax, concept, layer)
         row[0].set_ylabel("score")
-        _legend(row[-1], row)
+        legend(row[-1], row)
     for ax in axes[-1]:
         ax.set_xlabel("step")
     return figure
@@ -56,7 +53,7 @@ def plot_trend(history: History, concept: str, layer: str) -> Figure:
     for ax, measure in zip(row, ("score", "effect"), strict=True):
         _curves(ax, frame[frame["concept"] == concept], layer, measure)
         ax.set_title(measure, size=9, y=1)
-    _legend(row[-1], row)
+    legend(row[-1], row)
     return figure
 
 
@@ -154,7 +151,7 @@ def plot_cavs(history: History) -> Figure:
         lower.set(xlabel="step", xlim=upper.get_xlim(), ylim=(0, None))
     axes[0, 0].set_ylabel("accuracy")
     axes[1, 0].set_ylabel("degrees turned")
-    _legend(axes[0, -1], axes[0])
+    legend(axes[0, -1], axes[0])
     return figure
 
 
@@ -191,7 +188,7 @@ def plot_depth(result: TCAVResult) -> Figure:
     axes[1, 0].autoscale(axis="y")
     axes[0, 0].set_ylabel("score")
     axes[1, 0].set_ylabel("effect")
-    _legend(axes[0, -1], axes[0])
+    legend(axes[0, -1], axes[0])
     return figure
 
 
@@ -218,51 +215,6 @@ def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
                 line = f"{example['alignment']:+.2f}  {label(example['text'], limit=95)}"
                 ax.text(0.01, 1 - (position + 0.5) / count, line, size=8, va="center")
     return figure
-
-
-def pixels(figure: Figure) -> NDArray[np.uint8]:
-    """The figure as an RGB array."""
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.array(canvas.buffer_rgba())[..., :3]
-
-
-def label(name: Any, lead: str = "", limit: int = 28) -> str:
-    """A user's text, shortened, and kept from being read as mathematics."""
-    text = " ".join(str(name).split())
-    return lead + (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
-
-
-class _Figure(Figure):
-    def _repr_png_(self) -> bytes:  # Notebooks show a figure only if pyplot is active, or it does this.
-        self.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
-
-
-def grid(
-    rows: int,
-    columns: int,
-    title: str,
-    *,
-    size: tuple[float, float] = (2.6, 1.6),
-    left: float = 0.75,
-    right: float = 1.9,
-    gap: float = 0.65,
-    across: float = 0.6,
-) -> tuple[Figure, NDArray[Any]]:
-    """Panels of `size` inches. Margins are fixed, since a layout engine would double the drawing time."""
-    width = left + columns * (size[0] + across) - across + right
-    height = _TOP + rows * (size[1] + gap) - 0.1
-    figure = _Figure(figsize=(max(width, 0.4 + 0.085 * len(title)), height), dpi=100)
-    full = figure.get_figwidth()
-    spacing = {"left": left / full, "right": (width - right) / full, "wspace": across / size[0]}
-    spacing |= {"top": 1 - _TOP / height, "bottom": (gap - 0.1) / height, "hspace": gap / size[1]}
-    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=spacing)
-    figure.text(0.15 / full, 1 - 0.2 / height, title, size=10, weight="bold")
-    for ax in axes.flat:
-        ax.tick_params(labelsize=8)
-        ax.spines[["top", "right"]].set_visible(False)
-    return figure, axes
 
 
 def _panels(frame: pd.DataFrame, title: str, size: tuple[float, float]) -> tuple[Figure, Iterator[tuple[Axes, Any]]]:
@@ -318,20 +270,6 @@ def _check_known(frame: pd.DataFrame, key: str, name: str) -> None:
 
 def _name_panel(ax: Axes, concept: str, layer: str) -> None:
     ax.set_title(f"{label(concept)} at {label(layer[-20:])}", size=9, y=1)
-
-
-def _legend(ax: Axes, sources: Sequence[Axes] | NDArray[Any]) -> None:
-    entries = {text: line for source in sources for line, text in zip(*source.get_legend_handles_labels(), strict=True)}
-    ax.legend(
-        entries.values(),
-        entries,
-        loc="center left",
-        bbox_to_anchor=(1, 0.5),
-        frameon=False,
-        fontsize=8,
-        handlelength=1,
-        borderaxespad=0.2,
-    )
 
 
 def _title(text: str, frame: pd.DataFrame) -> str:

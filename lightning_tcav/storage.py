@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import uuid
 import zipfile
@@ -69,8 +70,8 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, dic
         scores[["n", "score", "effect", "effect_low", "effect_high", "significant"]].astype(float)
         if scores.duplicated(list(columns[:3])).any():
             raise ValueError("a row is there twice")
-        if "error" not in provenance and (absent := _PROVENANCE - provenance.keys()):
-            raise KeyError(*absent)
+        if "error" not in provenance:
+            _check_provenance(provenance)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TCAVError(f"{source} is damaged ({error!r}). Restore it, or save the result again.") from error
     return tables, provenance
@@ -126,6 +127,15 @@ def write_atomically(path: FilePath, content: bytes) -> None:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _check_provenance(provenance: Mapping[str, Any]) -> None:
+    if absent := _PROVENANCE - provenance.keys():
+        raise KeyError(*absent)
+    marks = [provenance["pool"], provenance["validation"]]
+    marks += [mark for c in provenance["concepts"].values() for mark in (c["examples"], *c.get("negatives", ()))]
+    if not all(math.isfinite(number) for mark in marks for number in (mark["count"], mark["norm"], *mark["sums"])):
+        raise ValueError("a fingerprint is not finite")
 
 
 def _frame(columns: list[str], rows: list[dict[str, Any]]) -> pd.DataFrame:

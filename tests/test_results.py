@@ -65,6 +65,7 @@ def test_a_file_saved_again_on_windows(result, encoding):
         (lambda text: b"[1, 2]", "not a TCAV result"),
         (lambda text: text.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),
         (lambda text: text.replace(b'"effect": ', b'"efect": ', 1), "damaged"),
+        (lambda text: text.replace(b'"norm": ', b'"norm": null, "was": '), "damaged"),
         (lambda text: text.replace(b'"pool": ', b'"pol": '), "damaged"),
     ],
 )

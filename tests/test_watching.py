@@ -13,7 +13,7 @@ from helpers import Known, Module, concepts, fit, mlp, shifted, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tcav import TCAVCallback, TCAVResult, compare, plots, storage, tcav, write_report
+from lightning_tcav import TCAVCallback, TCAVResult, canvas, compare, plots, storage, tcav, write_report
 from lightning_tcav.training import tags
 
 AWKWARD = ["<b>", "a/b", "a%2Fb", "$x$", r"$\frac$", "=1+1", "_a[1]", "..", "a|b*"]
@@ -104,6 +104,7 @@ def test_names_never_collide_in_a_tag():
     paths = {tags.path(*key) for key in keys}
     assert len(paths) == len(keys)
     assert {path.count("/") for path in paths} == {1}
+    assert tags.for_mlflow(tags.path("縞", "a/b")) == "_x7e1e_/a_x25_2Fb"
 
 
 class Page(html.parser.HTMLParser):
@@ -139,7 +140,7 @@ def test_awkward_names_stay_text_everywhere():
     assert "\n'=1+1,hidden" in storage.to_csv(result.to_frame())
     labels = [label.get_text() for label in plots.plot_heatmap(result).axes[0].get_yticklabels()]
     assert r"\$x\$" in labels
-    assert plots.pixels(plots.plot_extremes(result, r"$\frac$", "hidden")).std() > 0
+    assert canvas.pixels(plots.plot_extremes(result, r"$\frac$", "hidden")).std() > 0
 
 
 def test_reports_of_a_history_and_a_comparison():

@@ -24,7 +24,8 @@ def blocks(model: nn.Module) -> list[Site]:
             share = _weighted(child) / max(total, 1)
             is_block = isinstance(module, nn.ModuleList) or isinstance(child, nn.MultiheadAttention)
             is_bulk = share > 0.5 or (share == 0.5 and isinstance(child, nn.Sequential))
-            if isinstance(child, nn.ModuleList | nn.ModuleDict) or (is_bulk and not is_block and _has_parts(child)):
+            is_list = type(child).forward is nn.Module.forward
+            if is_list or (is_bulk and not is_block and _has_parts(child)):
                 yield from cut(child, f"{prefix}{name}.")
             elif not isinstance(child, _PASS_THROUGH):
                 yield Site(plain_name(prefix + name), child)

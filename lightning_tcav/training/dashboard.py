@@ -42,7 +42,8 @@ class Dashboard:
                 if not self._introduced:
                     tensorboard.introduce(logger, result, self._prefix, self._group, step)
             else:
-                logger.log_metrics(dict(scalars), step=step)
+                rename = tags.for_mlflow if inherits(logger, "MLFlowLogger") else str
+                logger.log_metrics({rename(tag): value for tag, value in scalars.items()}, step=step)
                 logger.save()
         if self._takers and not result.missing:
             self._introduced = True
@@ -72,7 +73,7 @@ class Dashboard:
 
     def _draw(self) -> None:
         # Imported here and not in the thread, where a loader's fork could catch it half done.
-        from lightning_tcav import plots
+        from lightning_tcav import canvas, plots
 
         def paint(history: list[TCAVResult]) -> Pictures:
             start = time.thread_time()
@@ -82,7 +83,7 @@ class Dashboard:
             }
             for layer in history[-1].provenance["layers"][: plots.MAX_LAYERS]:
                 figures[f"heat map/{tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
-            pictures = {name: plots.pixels(figure) for name, figure in figures.items()}
+            pictures = {name: canvas.pixels(figure) for name, figure in figures.items()}
             self._rest_until = time.monotonic() + (time.thread_time() - start) / _DRAWING_SHARE
             return pictures
 

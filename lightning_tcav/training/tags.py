@@ -24,6 +24,11 @@ def escape(name: Any) -> str:
     return text.replace(".", "%2E") if not text.strip(".") else text
 
 
+def for_mlflow(tag: str) -> str:
+    """Lightning's MLflow logger drops other characters, which would merge names in most scripts."""
+    return re.sub(r"[^a-zA-Z0-9_/. -]", lambda match: f"_x{ord(match[0]):x}_", tag)
+
+
 def path(*names: Any) -> str:
     return "/".join(map(escape, names))
 
