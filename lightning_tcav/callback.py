@@ -13,6 +13,7 @@ from lightning_tcav.model.calling import check_callable
 from lightning_tcav.model.hooks import find_sites
 from lightning_tcav.options import Options, whole_number
 from lightning_tcav.result import TCAVResult
+from lightning_tcav.runtime import overrides
 from lightning_tcav.training import tags
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.archive import Archive
@@ -98,13 +99,13 @@ class TCAVCallback(_Base):
         if stage == "predict":
             return
         step = "test_step" if stage == "test" else "validation_step"
-        if not lightning.overrides(pl_module, step):
+        if not overrides(pl_module, step):
             raise TCAVError(
                 f"{type(pl_module).__name__} has no `{step}`, so TCAV would never run. Add one; `pass` will do."
             )
         check_callable(pl_module, self.options.forward)
         lightning.check_strategy(trainer)
-        if not lightning.overrides(pl_module, "configure_model"):  # That hook may create the layers later.
+        if not overrides(pl_module, "configure_model"):  # That hook may create the layers later.
             find_sites(pl_module, self.options.layer_names or ())
         _ = self._archive.results  # Collects what an earlier spawned run left, before this one adds to it.
         namesakes = [

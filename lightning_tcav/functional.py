@@ -20,7 +20,7 @@ from lightning_tcav.model.isolation import private_randomness
 from lightning_tcav.options import Options
 from lightning_tcav.ranks import Ranks
 from lightning_tcav.result import TCAVResult
-from lightning_tcav.runtime import Runtime
+from lightning_tcav.runtime import Runtime, overrides
 from lightning_tcav.study import Study
 
 _BATCH_SIZE = 64
@@ -50,7 +50,7 @@ def prepare(model: nn.Module, data: Any, options: Options) -> Study:
         loader = _as_loader(loader)
     owners = [owner, model]  # Lightning, too, prefers the DataModule's hooks to the module's.
     before, transfer, after = (
-        _overridden(owners, name)
+        next((getattr(owner, name) for owner in owners if overrides(owner, name)), None)
         for name in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
     )
 
@@ -118,10 +118,3 @@ def _as_loader(data: Any) -> Any:
 
 def _move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-def _overridden(owners: list[Any], name: str) -> Any:
-    hooks = (getattr(owner, name, None) for owner in owners)
-    return next(
-        (hook for hook in hooks if hook and not getattr(hook, "__qualname__", "").startswith("DataHooks.")), None
-    )

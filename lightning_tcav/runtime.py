@@ -22,3 +22,9 @@ class Runtime:
     def work_device(self) -> torch.device:
         """Where the statistics are computed. They need float64, which MPS lacks."""
         return torch.device("cpu") if self.device.type == "mps" else self.device
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether `owner` has its own version of one of Lightning's hooks."""
+    home = str(getattr(getattr(owner, hook, None), "__module__", ""))
+    return hasattr(owner, hook) and not home.startswith(("pytorch_lightning.core", "lightning.pytorch.core"))

@@ -63,6 +63,7 @@ def test_ddp_spawn_returns_the_result_to_the_parent():
     check_against_one_rank(1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 in torch 2.6 needs a GPU")
 def test_fsdp2():
     launch("fsdp", 2)
     weights = check_against_one_rank(2)

@@ -8,14 +8,7 @@ from lightning_tcav.data.loaders import pick
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import private_randomness
 from lightning_tcav.ranks import Ranks
-from lightning_tcav.runtime import Runtime
-
-
-def overrides(owner: Any, hook: str) -> bool:
-    method = getattr(owner, hook, None)
-    return method is not None and not getattr(method, "__module__", "").startswith(
-        ("pytorch_lightning.core", "lightning.pytorch.core")
-    )
+from lightning_tcav.runtime import Runtime, overrides
 
 
 def inherits(value: Any, *names: str) -> bool:
