@@ -47,6 +47,8 @@ class ExampleLog:
 
     def tables(self, records: Sequence[tuple[NDArray[Any], ...]]) -> dict[str, pd.DataFrame]:
         index, target, sensitivity, alignment = map(np.concatenate, zip(*records, strict=True))
+        for values in (sensitivity, alignment):
+            values[:, ~_usable(self._cavs)] = np.nan
         order = np.lexsort((target, index))
         concept, layer, example = (axis.ravel() for axis in np.indices((*alignment.shape[1:], len(order))))
         example = order[example]
@@ -133,10 +135,7 @@ class Interventions:
         sums = self.sums.cpu().numpy()
         with np.errstate(all="ignore"):
             means = np.moveaxis(sums[..., 1:] / sums[..., :1], -1, 0)
-        for position, layer in enumerate(self._cavs.values()):
-            for index, start in enumerate(layer.starts):
-                if layer.is_broken(index) or not layer.exists[start]:
-                    means[1:, index, position] = np.nan
+        means[1:, ~_usable(self._cavs)] = np.nan
         columns = {"predicted": means[0]}
         by_move = means[1:].reshape(len(_MOVES), self._directions, len(_MEASURES), *means.shape[1:])
         for move, changes in zip(_MOVES, by_move, strict=True):
@@ -144,3 +143,8 @@ class Interventions:
             for kind, values in (("", changes[0]), ("_random", np.abs(changes[1:]).mean(0))):
                 columns |= {f"{move}_{what}{kind}": column for what, column in zip(_MEASURES, values, strict=True)}
         return keyed(self._study, list(self._cavs), {"n": sums[..., 0].astype(np.int64), **columns})
+
+
+def _usable(cavs: Mapping[str, LayerCAVs]) -> NDArray[np.bool_]:
+    """`(questions, layers)`: where there is a CAV to audit."""
+    return np.array([layer.usable() for layer in cavs.values()]).T

@@ -46,7 +46,7 @@ def cosines(study: Study, cavs: Layers) -> pd.DataFrame:
     values = []
     for layer in cavs.values():
         products = (layer.main @ layer.main.T).double().cpu().numpy()
-        usable = _usable(layer)
+        usable = np.array(layer.usable())
         values.append(np.where(usable[first] & usable[second], products[first, second].clip(-1, 1), np.nan))
     return frame_of(
         concept=np.tile(names[first], len(cavs)),
@@ -60,7 +60,7 @@ def main_cavs(study: Study, cavs: Layers) -> dict[tuple[str, str], Tensor]:
     return {
         (question.name, name): vector
         for name, layer in cavs.items()
-        for question, vector, usable in zip(study.questions, layer.main.cpu(), _usable(layer), strict=True)
+        for question, vector, usable in zip(study.questions, layer.main.cpu(), layer.usable(), strict=True)
         if usable
     }
 
@@ -93,11 +93,6 @@ def _rows(study: Study, cavs: Layers, groups: Sequence[Mapping[str, Tally]]) -> 
         )
         for group in by_group
     ]
-
-
-def _usable(layer: LayerCAVs) -> NDArray[np.bool_]:
-    broken = np.array([layer.is_broken(index) for index in range(len(layer.starts))])
-    return layer.exists[layer.starts].cpu().numpy() & ~broken
 
 
 def _rounded(values: NDArray[Any]) -> NDArray[np.float64]:

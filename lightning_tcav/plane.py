@@ -37,7 +37,7 @@ def plot_plane(model: nn.Module, data: Any, concepts: Any, *, concept: str, laye
     if concept not in names:
         raise TCAVError(f"There is no concept {concept!r}. {suggest(concept, names)}")
     ((layer, cavs),), index, task = Evaluation(study).cavs.items(), names.index(concept), study.task
-    if cavs.is_broken(index) or not cavs.exists[cavs.starts[index]]:
+    if not cavs.usable()[index]:
         raise TCAVError(f"{concept!r} has no CAV at {layer!r}. The `status` in `tcav`'s result says why.")
     target = 1 if task.kind == "binary" and not task.explicit else 0
     contrast, cav = study.questions[index].contrast, cavs.main[index]

@@ -159,6 +159,15 @@ def test_removing_a_shortcut_changes_predictions_and_top_examples_carry_it(digit
     assert carries.tolist() == (extremes["end"] == "most").tolist()
 
 
+def test_a_concept_without_a_cav_has_no_audit_figures():
+    named = {"void": torch.full((9, 8), torch.nan), "c": shifted(0)}
+    result = tcav(mlp(), table(), named, audit=True)
+    for name, column in (("examples", "alignment"), ("interventions", "step_output")):
+        rows = result.to_frame(name)
+        assert rows[column].isna().tolist() == (rows["concept"] == "void").tolist()
+    assert set(result.to_frame("extremes")["concept"]) == {"c"}
+
+
 def test_audits_run_only_on_request():
     result = tcav(mlp(), table(), {"c": shifted(0)})
     assert set(result.tables) == {"scores", "cosines"}

@@ -146,6 +146,13 @@ def test_what_cannot_be_measured_has_a_reason_and_no_numbers(expected, arguments
     assert not frame["significant"].any()
 
 
+def test_a_nan_example_is_not_scored_even_if_its_gradient_is_finite():
+    (x, y), model = table(), nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+    frame = tcav(model, (poisoned(x), y), {"c": shifted(0)}, random=table(90, 3)[0]).to_frame()
+    assert frame["target"][frame["score"].isna()].tolist() == [y[0]]
+    assert frame["status"][int(y[0])] == status.NON_FINITE_GRADIENTS
+
+
 def test_a_layer_before_a_linear_head_has_an_effect_but_no_score():
     frame = tcav(mlp(), table(), concepts(), layers=["3"]).to_frame()
     assert set(frame["status"]) == {status.CONSTANT_GRADIENT}

@@ -123,14 +123,16 @@ class Probe:
         if outputs.requires_grad:
             scaled = (weights * _GRADIENT_SCALE).to(outputs.dtype)
             found = torch.autograd.grad(outputs, offsets, scaled, retain_graph=again, allow_unused=True)
-        pooled = {}
+        # A ReLU passes finite gradients back through NaN, which would then count like any other.
+        chosen = outputs.detach().where(weights != 0, 0).sum(1, keepdim=True)
+        scale, pooled = torch.where(chosen.isfinite(), _GRADIENT_SCALE, torch.nan), {}
         for (name, layer), gradient in zip(self.layers.items(), found, strict=True):
             if gradient is None:
                 raise TCAVError(
                     f"No gradient flows from the output to {name!r}. Choose a layer after any `detach()` or "
                     f"`no_grad` block. If the model uses another tensor that it returns, name that, as in '{name}:1'."
                 )
-            pooled[name] = layer.gradients(with_data(trace.values[name], gradient), trace.mask) / _GRADIENT_SCALE
+            pooled[name] = layer.gradients(with_data(trace.values[name], gradient), trace.mask) / scale
         return pooled
 
     def outputs_after(self, batch: Any, name: str, step: Tensor, mask: Tensor | None) -> Tensor:

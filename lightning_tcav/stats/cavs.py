@@ -99,6 +99,10 @@ class LayerCAVs:
         sets = question.contrast.fits.sets + question.baseline.sets
         return not self.span.broken.isdisjoint(sets + (question.nuisance.fits.sets if question.nuisance else ()))
 
+    def usable(self) -> list[bool]:
+        """For each question, whether it has a main CAV."""
+        return [exists and not self.is_broken(i) for i, exists in enumerate(self.exists[self.starts].tolist())]
+
     def _fit_in_batches(self, estimator: str, jobs: list[tuple[Fits, Erasure | None]]) -> Iterator[tuple[int, _Fitted]]:
         alike = defaultdict(list)
         for index, (fits, _) in enumerate(jobs):
