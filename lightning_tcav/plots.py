@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -48,19 +48,14 @@ def plot_trend(history: History, concept: str, layer: str) -> Figure:
     frame = history_frame(history)
     for key, name in (("concept", concept), ("layer", layer)):
         _check_known(frame, key, name)
-    title = f"{label(concept, limit=22)} at {label(layer[-18:])}"
-    figure, (row,) = grid(1, 2, title, size=(1.45, 1.3), left=0.35, right=0.85, gap=0.36, across=0.35)
-    for ax, measure in zip(row, ("score", "effect"), strict=True):
-        _curves(ax, frame[frame["concept"] == concept], layer, measure)
-        ax.set_title(measure, size=9, y=1)
-    legend(row[-1], row)
-    return figure
+    return _trend(frame, concept, layer)
 
 
-def trend_panels(result: TCAVResult) -> list[tuple[str, str]]:
-    """The concepts and layers that a dashboard draws: the first few, so that they are the same at every step."""
-    concepts, layers = result.provenance["concepts"], result.provenance["layers"]
-    return [(concept, layer) for concept in list(concepts)[:MAX_CONCEPTS] for layer in layers[:MAX_LAYERS]]
+def trend_cards(history: list[TCAVResult]) -> dict[tuple[str, str], Figure]:
+    """`plot_trend` for a dashboard: the first few concepts and layers, so that they are the same at every step."""
+    frame, latest = history_frame(history), history[-1].provenance
+    concepts, layers = list(latest["concepts"])[:MAX_CONCEPTS], latest["layers"][:MAX_LAYERS]
+    return {(concept, layer): _trend(frame, concept, layer) for concept in concepts for layer in layers}
 
 
 def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
@@ -114,9 +109,12 @@ def plot_sensitivities(result: TCAVResult) -> Figure:
     """The per-example sensitivities of each class: median, quartiles, and 5th to 95th percentile."""
     frame = history_frame(result)
     targets = _strongest(frame, "target", 10)
-    figure, panels = _panels(frame, "Sensitivities: median, quartiles and 5-95%", size=(2.6, 0.5 + 0.16 * len(targets)))
-    for ax, rows in panels:
-        rows = rows[rows["target"].isin(targets)]
+    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
+    title, size = _title("Sensitivities: median, quartiles and 5-95%", frame), (2.6, 0.5 + 0.16 * len(targets))
+    figure, axes = grid(len(concepts), len(layers), title, size=size, left=0.9, right=0.4, across=0.85)
+    for (concept, layer), ax in zip(product(concepts, layers), axes.flat, strict=True):
+        _name_panel(ax, concept, layer)
+        rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer) & frame["target"].isin(targets)]
         y = [targets.index(target) for target in rows["target"]]
         ax.axvline(0, color="0.4", lw=0.8)
         ax.hlines(y, rows["sensitivity_q05"], rows["sensitivity_q95"], color=COLOURS[0], lw=1)
@@ -217,16 +215,14 @@ def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
     return figure
 
 
-def _panels(frame: pd.DataFrame, title: str, size: tuple[float, float]) -> tuple[Figure, Iterator[tuple[Axes, Any]]]:
-    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
-    figure, axes = grid(len(concepts), len(layers), _title(title, frame), size=size, left=0.9, right=0.4, across=0.85)
-
-    def panels() -> Iterator[tuple[Axes, Any]]:
-        for (row, column), ax in np.ndenumerate(axes):
-            _name_panel(ax, concepts[row], layers[column])
-            yield ax, frame[(frame["concept"] == concepts[row]) & (frame["layer"] == layers[column])]
-
-    return figure, panels()
+def _trend(frame: pd.DataFrame, concept: str, layer: str) -> Figure:
+    title, own = f"{label(concept, limit=22)} at {label(layer[-18:])}", frame[frame["concept"] == concept]
+    figure, (row,) = grid(1, 2, title, size=(1.45, 1.3), left=0.35, right=0.85, gap=0.36, across=0.35)
+    for ax, measure in zip(row, ("score", "effect"), strict=True):
+        _curves(ax, own, layer, measure)
+        ax.set_title(measure, size=9, y=1)
+    legend(row[-1], row)
+    return figure
 
 
 def _curves(ax: Axes, concept_rows: pd.DataFrame, layer: str, measure: str) -> None:

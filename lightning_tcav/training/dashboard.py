@@ -77,10 +77,7 @@ class Dashboard:
 
         def paint(history: list[TCAVResult]) -> Pictures:
             start = time.thread_time()
-            figures = {
-                f"trends/{tags.path(*panel)}": plots.plot_trend(history, *panel)
-                for panel in plots.trend_panels(history[-1])
-            }
+            figures = {f"trends/{tags.path(*key)}": card for key, card in plots.trend_cards(history).items()}
             for layer in history[-1].provenance["layers"][: plots.MAX_LAYERS]:
                 figures[f"heat map/{tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
             pictures = {name: canvas.pixels(figure) for name, figure in figures.items()}
