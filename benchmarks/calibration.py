@@ -12,9 +12,9 @@ import torch
 from planted import ARCHITECTURES, digits, draw, trained
 from scipy import stats
 
-from lightning_tcav.evaluation import Evaluation
+from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.options import ESTIMATORS, Options
 from lightning_tcav.functional import prepare
-from lightning_tcav.options import ESTIMATORS, Options
 
 
 def trial(model: torch.nn.Module, planted: bool, seed: int, estimator: str, draws: int) -> pd.DataFrame:

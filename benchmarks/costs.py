@@ -20,9 +20,10 @@ from planted import ARCHITECTURES, digits
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from lightning_tcav import TCAVCallback, canvas, compare, plots, tcav, tcav_checkpoints, write_report
+from lightning_tcav import TCAVCallback, compare, plots, tcav, tcav_checkpoints, write_report
+from lightning_tcav.engine.options import Options
 from lightning_tcav.functional import evaluate, prepare
-from lightning_tcav.options import Options
+from lightning_tcav.reporting import canvas
 
 
 def tabular(concepts: int = 3, scored: int = 5000, classes: int = 4) -> Job:
@@ -74,9 +75,9 @@ def fitting() -> None:
     from captum.concept._utils.classifier import DefaultClassifier
     from sklearn.linear_model import SGDClassifier
 
-    from lightning_tcav.stats.cavs import LayerCAVs, Question
+    from lightning_tcav.stats.activations import ActivationMatrix
+    from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs
     from lightning_tcav.stats.resampling import plan_contrast, plan_random_concepts
-    from lightning_tcav.stats.span import Span
 
     activations = (torch.randn(650, 64) @ torch.randn(64, 100_352) / 8 + torch.randn(650, 100_352)).relu()
     pool, concepts, cpu = range(500), [range(start, start + 50) for start in (500, 550, 600)], torch.device("cpu")
@@ -91,11 +92,11 @@ def fitting() -> None:
         for draws in (10, 50, 500):
             baseline = plan_random_concepts(pool, 50, draws, 0, cpu)
             questions = [
-                Question("c", plan_contrast("c", [rows, pool], range(550), draws, 0, cpu), baseline)
+                ConceptDesign("c", plan_contrast("c", [rows, pool], range(550), draws, 0, cpu), baseline)
                 for rows in concepts
             ]
             copy = activations.clone()
-            ours = seconds(lambda: LayerCAVs(Span(copy, [pool, *concepts], pool), questions, estimator))
+            ours = seconds(lambda: LayerCAVs(ActivationMatrix(copy, [pool, *concepts], pool), questions, estimator))
             fits = sum(len(question.contrast.fits.weights) for question in questions) + draws
             print(
                 f"{estimator}, {draws} draws: {ours:.2f} s for {fits} fits. Captum's SGD takes {each:.2f} s each "

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_tcav.callback import TCAVCallback as TCAVCallback
     from lightning_tcav.checkpoints import tcav_checkpoints as tcav_checkpoints
-    from lightning_tcav.comparison import compare as compare
     from lightning_tcav.data.concept import Concept as Concept
     from lightning_tcav.errors import TCAVError as TCAVError
     from lightning_tcav.functional import tcav as tcav
-    from lightning_tcav.report import write_report as write_report
-    from lightning_tcav.result import TCAVResult as TCAVResult
+    from lightning_tcav.reporting.report import write_report as write_report
+    from lightning_tcav.results.comparison import compare as compare
+    from lightning_tcav.results.result import TCAVResult as TCAVResult
     from lightning_tcav.stats.metric import TCAVScore as TCAVScore
 
 __version__ = "0.1.0"
@@ -21,12 +21,12 @@ _HOMES = {
     "Concept": "data.concept",
     "TCAVCallback": "callback",
     "TCAVError": "errors",
-    "TCAVResult": "result",
+    "TCAVResult": "results.result",
     "TCAVScore": "stats.metric",
     "compare": "comparison",
     "tcav": "functional",
     "tcav_checkpoints": "checkpoints",
-    "write_report": "report",
+    "write_report": "reporting.report",
 }
 __all__ = list(_HOMES)
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Callback
 
+from lightning_tcav.engine.options import Options, whole_number
+from lightning_tcav.engine.runtime import overrides
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.calling import check_callable
 from lightning_tcav.model.hooks import find_sites
-from lightning_tcav.options import Options, whole_number
-from lightning_tcav.result import TCAVResult
-from lightning_tcav.runtime import overrides
+from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import tags
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.archive import Archive
@@ -197,7 +197,7 @@ class _Run:
 
     def check_monitors(self) -> None:
         if study := self.watcher.study:
-            names = [question.name for question in study.questions]
+            names = [design.name for design in study.designs]
             tags.check_monitored(self.monitors.watched, self._prefix, names, study.probe.layers, study.task.names)
 
     def publish(self, result: TCAVResult) -> None:

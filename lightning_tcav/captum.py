@@ -8,11 +8,11 @@ from captum.concept import Classifier
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_tcav.engine.options import ESTIMATORS
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.options import ESTIMATORS
 from lightning_tcav.stats import cavs, estimators
+from lightning_tcav.stats.activations import ActivationMatrix
 from lightning_tcav.stats.resampling import FOLDS
-from lightning_tcav.stats.span import Span
 
 
 class CAVClassifier(Classifier):
@@ -47,12 +47,12 @@ class CAVClassifier(Classifier):
         weights = (sides[0] / sides[0].sum(-1, True).clamp(min=1) - sides[1] / sides[1].sum(-1, True).clamp(min=1)) / 2
 
         everyone = range(len(inputs))
-        span = Span(inputs, [everyone], everyone)
-        if span.broken:
+        matrix = ActivationMatrix(inputs, [everyone], everyone)
+        if matrix.broken:
             raise TCAVError("Some activations are not finite, so there is no CAV. Check the model and the examples.")
-        kernel = span.kernel([everyone])
+        kernel = matrix.kernel([everyone])
         coefficients, bias = estimators.fit(self.estimator, kernel, weights)
-        self._weights = torch.nn.functional.normalize(span.combine([everyone], coefficients[0]), eps=1e-30)
+        self._weights = torch.nn.functional.normalize(matrix.combine([everyone], coefficients[0]), eps=1e-30)
         decisions = estimators.decide(kernel.apply(coefficients), bias, weights)
         return {"accs": estimators.balanced_accuracy(decisions, weights[0] * ~used / len(classes)).float()}
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_tcav import history
+from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.functional import evaluate, prepare
 from lightning_tcav.model.hooks import plain_name
-from lightning_tcav.options import Options
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results import history
+from lightning_tcav.results.result import TCAVResult
 
 FilePath = str | os.PathLike[str]
 _SUFFIXES = (".ckpt", ".pt", ".pth")

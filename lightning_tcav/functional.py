@@ -14,14 +14,14 @@ from tqdm.auto import tqdm
 from lightning_tcav.data import loaders
 from lightning_tcav.data.batches import map_tensors, rows_of
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.options import Options
+from lightning_tcav.engine.plan import Study
+from lightning_tcav.engine.ranks import Ranks
+from lightning_tcav.engine.runtime import Runtime, overrides
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.evaluation import Evaluation
 from lightning_tcav.model.isolation import private_randomness
-from lightning_tcav.options import Options
-from lightning_tcav.ranks import Ranks
-from lightning_tcav.result import TCAVResult
-from lightning_tcav.runtime import Runtime, overrides
-from lightning_tcav.study import Study
+from lightning_tcav.results.result import TCAVResult
 
 _BATCH_SIZE = 64
 

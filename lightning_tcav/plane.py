@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import nn
 
-from lightning_tcav.canvas import COLOURS, grid, label
+from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.evaluation import Evaluation
 from lightning_tcav.functional import prepare
-from lightning_tcav.options import Options
+from lightning_tcav.reporting.canvas import COLOURS, grid, label
 
 _STEPS = 48
 
@@ -33,17 +33,17 @@ def plot_plane(model: nn.Module, data: Any, concepts: Any, *, concept: str, laye
         options: See `Options`. With a single logit, the target is class 1 by default.
     """
     study = prepare(model, data, Options(concepts=concepts, layers=[layer], **options))
-    names = [question.name for question in study.questions]
+    names = [design.name for design in study.designs]
     if concept not in names:
         raise TCAVError(f"There is no concept {concept!r}. {suggest(concept, names)}")
     ((layer, cavs),), index, task = Evaluation(study).cavs.items(), names.index(concept), study.task
     if not cavs.usable()[index]:
         raise TCAVError(f"{concept!r} has no CAV at {layer!r}. The `status` in `tcav`'s result says why.")
     target = 1 if task.kind == "binary" and not task.explicit else 0
-    contrast, cav = study.questions[index].contrast, cavs.main[index]
+    contrast, cav = study.designs[index].contrast, cavs.main[index]
 
     with study.isolation()():
-        examples = cavs.span.activations[contrast.fits.rows]
+        examples = cavs.matrix.activations[contrast.fits.rows]
         rest = examples - (examples @ cav).outer(cav)
         basis = torch.stack([cav, torch.pca_lowrank(rest, q=min(6, *rest.shape), niter=6)[2][:, 0]])
         points = (examples @ basis.T).cpu().numpy()
@@ -55,7 +55,7 @@ def plot_plane(model: nn.Module, data: Any, concepts: Any, *, concept: str, laye
             # Any example serves as a carrier: its activations are moved onto the plane.
             batch = study.batch_of(study.reference.pool.items[:1] * len(chunk), study.reference.pool)
             start = study.probe.activations(batch)[layer]
-            step = (cavs.span.centre + chunk @ basis).to(start) - start
+            step = (cavs.matrix.centre + chunk @ basis).to(start) - start
             outputs = study.probe.outputs_after(batch, layer, step, study.probe.mask(batch, study.probe.run(batch)))
             weights = task.weights(torch.full((len(chunk),), target, device=outputs.device))
             rival = outputs.masked_fill(weights != 0, -torch.inf).amax(1) if task.kind == "multiclass" else 0

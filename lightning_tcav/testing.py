@@ -4,10 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_tcav import display, status
-from lightning_tcav.comparison import TOLERANCE, compare
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.result import Stored, as_result
+from lightning_tcav.results import display
+from lightning_tcav.results.comparison import TOLERANCE, compare
+from lightning_tcav.results.result import Stored, as_result
+from lightning_tcav.stats import status
 
 MIN_SCORED = 10
 _SHOWN = 12

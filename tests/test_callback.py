@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav
-from lightning_tcav.evaluation import Evaluation
+from lightning_tcav.engine.evaluation import Evaluation
 from lightning_tcav.model.probe import Probe
 
 TAG = "tcav/first/net.1/0"

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tcav import tcav
 from lightning_tcav.captum import CAVClassifier
-from lightning_tcav.options import ESTIMATORS
+from lightning_tcav.engine.options import ESTIMATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using default classifier")
 

@@ -9,9 +9,9 @@ from sklearn.svm import LinearSVC
 from torch import nn
 
 from lightning_tcav import tcav
-from lightning_tcav.options import ESTIMATORS
+from lightning_tcav.engine.options import ESTIMATORS
 from lightning_tcav.stats import estimators
-from lightning_tcav.stats.span import Span
+from lightning_tcav.stats.activations import ActivationMatrix
 
 
 def reference(name, x, y, weights):
@@ -43,7 +43,7 @@ def test_matches_scikit_learn_and_points_to_the_concept(name, seed):
     weights = np.where(y, counts / counts[:, y].sum(1)[:, None], -counts / counts[:, ~y].sum(1)[:, None]) / 2
 
     rows = range(len(x))
-    span = Span(torch.tensor(x, dtype=torch.float32), [rows], rows)
+    span = ActivationMatrix(torch.tensor(x, dtype=torch.float32), [rows], rows)
     cavs = span.combine([rows], estimators.fit(name, span.kernel([rows]), torch.tensor(weights))[0]).double().numpy()
     for cav, row in zip(cavs, weights, strict=True):
         expected = reference(name, x, y, row)

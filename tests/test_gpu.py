@@ -7,7 +7,7 @@ from test_models import Recurrent, sentences, text_loader
 from torch import nn
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav
-from lightning_tcav.options import ESTIMATORS
+from lightning_tcav.engine.options import ESTIMATORS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -6,9 +6,10 @@ from helpers import concepts, fit, loader, mlp
 from test_callback import Untrainable
 from torch import nn
 
-from lightning_tcav import TCAVCallback, TCAVError, evaluation
+from lightning_tcav import TCAVCallback, TCAVError
+from lightning_tcav.engine import evaluation
+from lightning_tcav.engine.options import Options
 from lightning_tcav.functional import prepare
-from lightning_tcav.options import Options
 
 
 def test_a_job_that_cannot_fit_is_refused_before_training(monkeypatch):

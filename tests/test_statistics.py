@@ -8,10 +8,11 @@ from helpers import Known, assert_same, concepts, mlp, shifted, table
 from scipy import stats
 from torch import nn
 
-from lightning_tcav import Concept, status, tcav
-from lightning_tcav.evaluation import Evaluation
+from lightning_tcav import Concept, tcav
+from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.options import Options
 from lightning_tcav.functional import prepare
-from lightning_tcav.options import Options
+from lightning_tcav.stats import status
 
 
 def known(concept, model=None, data=None, **options):

@@ -13,7 +13,9 @@ from helpers import Known, Module, concepts, fit, mlp, shifted, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tcav import TCAVCallback, TCAVResult, canvas, compare, plots, storage, tcav, write_report
+from lightning_tcav import TCAVCallback, TCAVResult, compare, plots, tcav, write_report
+from lightning_tcav.reporting import canvas
+from lightning_tcav.results import storage
 from lightning_tcav.training import tags
 
 AWKWARD = ["<b>", "a/b", "a%2Fb", "$x$", r"$\frac$", "=1+1", "_a[1]", "..", "a|b*"]

@@ -13,8 +13,8 @@ from lightning_tcav.data.concept import Concept, as_concept
 from lightning_tcav.data.conforming import InputProfile, complete
 from lightning_tcav.data.sources import read_items
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.options import Options
 
 POOL_SIZE = 500
 

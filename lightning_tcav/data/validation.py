@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset, DistributedSampler, Subset, default_
 
 from lightning_tcav.data import loaders
 from lightning_tcav.data.batches import leaves
+from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.ranks import Ranks
 
 
 class ValidationData:

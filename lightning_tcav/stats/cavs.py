@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_tcav.stats import estimators
+from lightning_tcav.stats.activations import ActivationMatrix, Erasure
 from lightning_tcav.stats.estimators import Kernel
 from lightning_tcav.stats.resampling import Contrast, Fits
-from lightning_tcav.stats.span import Erasure, Span
 
 # Takes activations and a row of signed weights; returns a vector that points to the concept's side.
 Classifier = Callable[[Tensor, Tensor], Tensor]
@@ -18,7 +18,7 @@ _BATCH_VALUES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class ConceptDesign:
     """What one concept's rows of the table measure."""
 
     name: str
@@ -39,34 +39,34 @@ class _Fitted:
 
 
 class LayerCAVs:
-    """Fits every question's CAVs and its random concepts'.
+    """Fits every design's CAVs and its random concepts'.
 
-    Sensitivities have a column per CAV: each question's main CAV, draws and bootstraps from `starts[i]` on,
+    Sensitivities have a column per CAV: each design's main CAV, draws and bootstraps from `starts[i]` on,
     and its random concepts from `baseline_starts[i]` on.
     """
 
-    def __init__(self, span: Span, questions: Sequence[Question], estimator: str | Classifier) -> None:
-        self.span, self.questions = span, questions
-        erasures = {c: Erasure.of(span, c) for c in {question.nuisance for question in questions} if c}
-        self.erasures = [erasures[q.nuisance] if q.nuisance else None for q in questions]
-        baselines = list(dict.fromkeys(question.baseline for question in questions))
-        jobs = list(zip([q.contrast.fits for q in questions], self.erasures, strict=True))
+    def __init__(self, matrix: ActivationMatrix, designs: Sequence[ConceptDesign], estimator: str | Classifier) -> None:
+        self.matrix, self.designs = matrix, designs
+        erasures = {c: Erasure.of(matrix, c) for c in {design.nuisance for design in designs} if c}
+        self.erasures = [erasures[q.nuisance] if q.nuisance else None for q in designs]
+        baselines = list(dict.fromkeys(design.baseline for design in designs))
+        jobs = list(zip([q.contrast.fits for q in designs], self.erasures, strict=True))
         jobs += [(fits, None) for fits in baselines]
         if isinstance(estimator, str):
             by_index = dict(self._fit_in_batches(estimator, jobs))
             self._fitted = [by_index[index] for index in range(len(jobs))]
         else:
             self._fitted = [self._fit_one_by_one(estimator, *job) for job in jobs]
-        span.forget_products()
+        matrix.forget_products()
 
         starts = [0]
         for fits, _ in jobs:
             starts.append(starts[-1] + fits.cav_count)
         self.count = starts[-1]
-        self.starts = starts[: len(questions)]
-        self._baselines = [len(questions) + baselines.index(question.baseline) for question in questions]
+        self.starts = starts[: len(designs)]
+        self._baselines = [len(designs) + baselines.index(design.baseline) for design in designs]
         self.baseline_starts = [starts[index] for index in self._baselines]
-        asked = self._fitted[: len(questions)]
+        asked = self._fitted[: len(designs)]
         self.main = torch.stack([fitted.main for fitted in asked])
         self.accuracy = torch.stack([fitted.accuracy for fitted in asked])
         self.exists = torch.cat([fitted.exists for fitted in self._fitted])
@@ -74,33 +74,33 @@ class LayerCAVs:
 
     @property
     def coordinate_count(self) -> int:
-        return min(self.span.activations.shape)
+        return min(self.matrix.activations.shape)
 
     def project(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """The sensitivities, and the shortest description of each gradient that `values` can use."""
         gradients = gradients.to(self.main.dtype)
-        coordinates = gradients if self.span.is_narrow else self.span.along(gradients)
+        coordinates = gradients if self.matrix.is_narrow else self.matrix.along(gradients)
         if self._vectors is not None:
             return gradients @ self._vectors.T, coordinates
         return torch.cat([coordinates[:, fitted.rows] @ fitted.cavs.T for fitted in self._fitted], 1), coordinates
 
     def values(self, coordinates: Tensor) -> Tensor:
         """`g . a` at every reference example, for each gradient `g` given by its coordinates."""
-        return self.span.along(coordinates).double() if self.span.is_narrow else coordinates
+        return self.matrix.along(coordinates).double() if self.matrix.is_narrow else coordinates
 
     def random_directions(self, index: int, count: int) -> Tensor:
         fitted = self._fitted[self._baselines[index]]
         cavs = fitted.cavs[:count]
-        return cavs if fitted.rows is None else self.span.combine(self.questions[index].baseline.sets, cavs)
+        return cavs if fitted.rows is None else self.matrix.combine(self.designs[index].baseline.sets, cavs)
 
     def is_broken(self, index: int) -> bool:
-        """Whether any activations that the question rests on were not finite."""
-        question = self.questions[index]
-        sets = question.contrast.fits.sets + question.baseline.sets
-        return not self.span.broken.isdisjoint(sets + (question.nuisance.fits.sets if question.nuisance else ()))
+        """Whether any activations that the design rests on were not finite."""
+        design = self.designs[index]
+        sets = design.contrast.fits.sets + design.baseline.sets
+        return not self.matrix.broken.isdisjoint(sets + (design.nuisance.fits.sets if design.nuisance else ()))
 
     def usable(self) -> list[bool]:
-        """For each question, whether it has a main CAV."""
+        """For each design, whether it has a main CAV."""
         return [exists and not self.is_broken(i) for i, exists in enumerate(self.exists[self.starts].tolist())]
 
     def _fit_in_batches(self, estimator: str, jobs: list[tuple[Fits, Erasure | None]]) -> Iterator[tuple[int, _Fitted]]:
@@ -109,12 +109,12 @@ class LayerCAVs:
             alike[fits.weights.shape].append(index)
         for (count, size), indices in alike.items():
             # A CPU is fastest when the iteration stays in cache, an accelerator when launches are few.
-            room = _BATCH_VALUES if self.span.activations.device.type != "cpu" else _BATCH_VALUES // 16
+            room = _BATCH_VALUES if self.matrix.activations.device.type != "cpu" else _BATCH_VALUES // 16
             step = max(1, room // (size * (size + count)))
             for batch in (indices[start : start + step] for start in range(0, len(indices), step)):
                 kernels = []
                 for fits, erasure in (jobs[index] for index in batch):
-                    kernel = self.span.kernel(fits.sets)
+                    kernel = self.matrix.kernel(fits.sets)
                     kernels.append(erasure.on_kernel(kernel, fits.rows) if erasure else kernel)
                 stacked = Kernel(torch.stack([kernel.matrix for kernel in kernels]), kernels[0].is_gram)
                 weights = torch.stack([jobs[index][0].weights for index in batch])
@@ -136,19 +136,19 @@ class LayerCAVs:
             coefficients = erasure.on_coefficients(coefficients, rows)
             sets, rows = sets + erasure.contrast.fits.sets, torch.cat([rows, erasure.contrast.fits.rows])
         accuracy = estimators.balanced_accuracy(decisions, fits.held_out)
-        if self.span.is_narrow:
-            vectors = self.span.combine(sets, coefficients)
+        if self.matrix.is_narrow:
+            vectors = self.matrix.combine(sets, coefficients)
             return _Fitted(vectors, None, vectors[0], exists, accuracy)
-        main = self.span.combine(sets, coefficients[0])
+        main = self.matrix.combine(sets, coefficients[0])
         return _Fitted(coefficients.to(main.dtype), rows, main, exists, accuracy)
 
     def _fit_one_by_one(self, classifier: Classifier, fits: Fits, erasure: Erasure | None) -> _Fitted:
-        activations = self.span.activations[fits.rows]
+        activations = self.matrix.activations[fits.rows]
         if erasure:
             activations -= (erasure.products[fits.rows] / erasure.square).outer(erasure.direction)
         vectors = activations.new_zeros(len(fits.weights), activations.shape[1])
-        activations += self.span.centre  # A classifier without an intercept depends on the origin.
-        if self.span.broken.isdisjoint(fits.sets):
+        activations += self.matrix.centre  # A classifier without an intercept depends on the origin.
+        if self.matrix.broken.isdisjoint(fits.sets):
             for vector, weights in zip(vectors, fits.weights, strict=True):
                 if weights.max() > 0 > weights.min():
                     vector.copy_(classifier(activations, weights))

@@ -6,8 +6,8 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from lightning_tcav.stats.activations import ActivationMatrix, Erasure
 from lightning_tcav.stats.resampling import Contrast
-from lightning_tcav.stats.span import Erasure, Span
 
 TIES = 1 - 1e-9  # Statistics this close count as equal.
 
@@ -25,14 +25,16 @@ class Effect(NamedTuple):
     statistics: Tensor  # (targets, relabellings), standardised and absolute. The truth is first.
 
 
-def measure_effect(values: Tensor, contrast: Contrast, pool: Pool, span: Span, erasure: Erasure | None) -> Effect:
+def measure_effect(
+    values: Tensor, contrast: Contrast, pool: Pool, matrix: ActivationMatrix, erasure: Erasure | None
+) -> Effect:
     """Test `g . (mean concept activation - mean negative activation)`, given `values = g . a` per target.
 
     The effect is that difference in standard deviations of the pool's values.
     """
     extra = torch.zeros_like(pool.deviation)
     if erasure:
-        extra = _erasure_variance(values, contrast, span, erasure)
+        extra = _erasure_variance(values, contrast, matrix, erasure)
         values = erasure.on_values(values)
     units = contrast.unit_means(values[:, contrast.fits.rows])
     units = units - units.mean(1, keepdim=True)
@@ -62,12 +64,12 @@ def _variance_of_difference(units: Tensor, contrast: Contrast) -> Tensor:
     return torch.stack([side.var(1) / side.shape[1] for side in sides]).sum(0)
 
 
-def _erasure_variance(values: Tensor, contrast: Contrast, span: Span, erasure: Erasure) -> Tensor:
+def _erasure_variance(values: Tensor, contrast: Contrast, matrix: ActivationMatrix, erasure: Erasure) -> Tensor:
     """What the luck of the nuisance's examples adds, by the delta method. Permutations do not see it."""
     fits = contrast.fits
-    difference = span.combine(fits.sets, 2 * fits.weights[0]).double()
+    difference = matrix.combine(fits.sets, 2 * fits.weights[0]).double()
     share = difference @ erasure.direction / erasure.square
-    rest = span.along(difference - share * erasure.direction).double()
+    rest = matrix.along(difference - share * erasure.direction).double()
     influence = share * erasure.on_values(values) + erasure.slope(values).outer(rest)
     nuisance = erasure.contrast
     return _variance_of_difference(nuisance.unit_means(influence[:, nuisance.fits.rows]), nuisance)

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_tcav import status
-from lightning_tcav.stats import distribution
+from lightning_tcav.stats import distribution, status
 from lightning_tcav.stats.cavs import LayerCAVs
+from lightning_tcav.stats.gradients import GradientStats
 from lightning_tcav.stats.resampling import BOOTSTRAPS, PERMUTATIONS, Contrast
 from lightning_tcav.stats.significance import TIES, Pool, measure_effect, p_value
-from lightning_tcav.stats.tally import Tally
 
 Array = NDArray[Any]
 Columns = dict[str, Array]
@@ -25,8 +24,8 @@ _QUANTILES = tuple(f"sensitivity_q{q:02}" for q in distribution.QUANTILES)
 _SIZES = ("sensitivity", "effect", "effect_low", "effect_high", "p_value", *_QUANTILES)
 
 
-def tabulate(parts: Sequence[tuple[LayerCAVs, Tally]], pool: range, draws: int, test: str) -> list[Columns]:
-    """Columns of shape `(questions, targets)` for each part, with p-values adjusted over all the parts."""
+def tabulate(parts: Sequence[tuple[LayerCAVs, GradientStats]], pool: range, draws: int, test: str) -> list[Columns]:
+    """Columns of shape `(designs, targets)` for each part, with p-values adjusted over all the parts."""
     device = parts[0][0].main.device
     largest = torch.zeros(PERMUTATIONS, dtype=torch.float64, device=device)
     # Unmeasurable rows divide by zero on the way to being blanked.
@@ -52,7 +51,9 @@ def tabulate(parts: Sequence[tuple[LayerCAVs, Tally]], pool: range, draws: int, 
     return tables
 
 
-def _measure(cavs: LayerCAVs, tally: Tally, pool: range, draws: int, test: str, largest: torch.Tensor) -> Columns:
+def _measure(
+    cavs: LayerCAVs, tally: GradientStats, pool: range, draws: int, test: str, largest: torch.Tensor
+) -> Columns:
     """One layer's columns. Raises `largest`, each relabelling's greatest statistic in the table, in place."""
     sums = {name: torch.as_tensor(state).cpu().numpy() for name, state in tally.score.metric_state.items()}
     n, exists = sums["count"], cavs.exists.cpu().numpy()
@@ -65,13 +66,13 @@ def _measure(cavs: LayerCAVs, tally: Tally, pool: range, draws: int, test: str, 
     accuracies = cavs.accuracy.tolist()
 
     rows = []
-    for index, question in enumerate(cavs.questions):
-        start, contrast = cavs.starts[index], question.contrast
+    for index, design in enumerate(cavs.designs):
+        start, contrast = cavs.starts[index], design.contrast
         drawn, baseline = slice(start + 1, start + 1 + draws), cavs.baseline_starts[index]
         random_scores = scores[:, baseline : baseline + draws]
         score = np.nanmean(scores[:, drawn], axis=1)
         resampled = scores[:, drawn.stop : drawn.stop + BOOTSTRAPS][:, exists[drawn.stop : drawn.stop + BOOTSTRAPS]]
-        effect = measure_effect(values, contrast, yardstick, cavs.span, cavs.erasures[index])
+        effect = measure_effect(values, contrast, yardstick, cavs.matrix, cavs.erasures[index])
         size, margin, statistic, p = (
             torch.stack(
                 [
@@ -84,7 +85,7 @@ def _measure(cavs: LayerCAVs, tally: Tally, pool: range, draws: int, test: str, 
             .numpy()
         )
         unfit = {
-            status.TOO_FEW: not (contrast.testable and (question.nuisance or contrast).testable) or len(pool) < 2,
+            status.TOO_FEW: not (contrast.testable and (design.nuisance or contrast).testable) or len(pool) < 2,
             status.NON_FINITE_ACTIVATIONS: cavs.is_broken(index),
             status.NO_DIRECTION: not (exists[start] and exists[drawn].any()),
         }

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_tcav import history, storage
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.result import COLUMNS, TCAVResult
+from lightning_tcav.results import history, storage
+from lightning_tcav.results.result import COLUMNS, TCAVResult
 
 STATE_VERSION = 1
 

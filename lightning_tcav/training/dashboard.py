@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import tags, tensorboard
 from lightning_tcav.training.trainer import inherits
 
@@ -73,7 +73,8 @@ class Dashboard:
 
     def _draw(self) -> None:
         # Imported here and not in the thread, where a loader's fork could catch it half done.
-        from lightning_tcav import canvas, plots
+        from lightning_tcav.reporting import canvas
+        from lightning_tcav.reporting import figures as plots
 
         def paint(history: list[TCAVResult]) -> Pictures:
             start = time.thread_time()

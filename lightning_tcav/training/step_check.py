@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_tcav.engine.plan import Study
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.calling import ADAPTER_HINT
-from lightning_tcav.study import Study
 
 
 class StepCheck:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pandas as pd
 
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results.result import TCAVResult
 
 MAX_ROWS = 500
 MAX_TARGETS = 20

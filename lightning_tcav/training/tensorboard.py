@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
-from lightning_tcav import display
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results import display
+from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import tags
 
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_tcav.data.loaders import pick
+from lightning_tcav.engine.ranks import Ranks
+from lightning_tcav.engine.runtime import Runtime, overrides
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import private_randomness
-from lightning_tcav.ranks import Ranks
-from lightning_tcav.runtime import Runtime, overrides
 
 
 def inherits(value: Any, *names: str) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_tcav import status
 from lightning_tcav.data.batches import map_tensors
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.options import Options
+from lightning_tcav.engine.plan import Study
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.evaluation import Evaluation
-from lightning_tcav.options import Options
-from lightning_tcav.result import TCAVResult
-from lightning_tcav.study import Study
+from lightning_tcav.results.result import TCAVResult
+from lightning_tcav.stats import status
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.step_check import StepCheck
 

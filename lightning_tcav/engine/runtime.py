@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_tcav.ranks import Ranks
+from lightning_tcav.engine.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_tcav import status
+from lightning_tcav.stats import status
 
 MAX_ROWS = 60
 LEGEND = "* significant at 0.05, adjusted over the table. The effect gives the size."

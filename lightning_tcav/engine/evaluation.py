@@ -8,17 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_tcav import frames
-from lightning_tcav.audit import ExampleLog, Interventions
 from lightning_tcav.data.batches import take_rows
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, fingerprint, sketch, with_labels
+from lightning_tcav.engine import frames
+from lightning_tcav.engine.audit import ExampleLog, Interventions
+from lightning_tcav.engine.plan import Study
+from lightning_tcav.engine.provenance import describe
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.provenance import describe
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results.result import TCAVResult
+from lightning_tcav.stats.activations import ActivationMatrix
 from lightning_tcav.stats.cavs import Classifier, LayerCAVs
-from lightning_tcav.stats.span import Span
-from lightning_tcav.stats.tally import Tally
-from lightning_tcav.study import Study
+from lightning_tcav.stats.gradients import GradientStats
 
 MAX_SUBGROUPS = 100
 # Gradients wait until they amount to this many values, since each projection reads all the activations.
@@ -47,10 +47,12 @@ class Evaluation:
             with ranks.together():
                 sets, pool = [examples.rows for examples in study.reference.sets], study.reference.pool.rows
                 self.cavs = {
-                    name: LayerCAVs(Span(matrix, sets, pool), study.questions, _estimator(study.options.estimator))
+                    name: LayerCAVs(
+                        ActivationMatrix(matrix, sets, pool), study.designs, _estimator(study.options.estimator)
+                    )
                     for name, matrix in activations.items()
                 }
-                self.tallies: dict[str | None, dict[str, Tally]] = {None: self._new_tallies()}
+                self.tallies: dict[str | None, dict[str, GradientStats]] = {None: self._new_tallies()}
                 audits = study.options.audits
                 self._examples = ExampleLog(study, self.cavs) if "examples" in audits else None
                 self._interventions = Interventions(study, self.cavs) if "interventions" in audits else None
@@ -173,15 +175,15 @@ class Evaluation:
                 for name in np.unique(names[part]):
                     self._subgroup(str(name))[layer].add(*take_rows(found, np.flatnonzero(names[part] == name)))
 
-    def _subgroup(self, name: str) -> dict[str, Tally]:
+    def _subgroup(self, name: str) -> dict[str, GradientStats]:
         if name not in self.tallies:
             if len(self.tallies) > MAX_SUBGROUPS:
                 raise TCAVError(f"`subgroups` has more than {MAX_SUBGROUPS} values. Pass a function that bins them.")
             self.tallies[name] = self._new_tallies()
         return self.tallies[name]
 
-    def _new_tallies(self) -> dict[str, Tally]:
-        return {name: Tally(cavs, len(self.study.task.names)) for name, cavs in self.cavs.items()}
+    def _new_tallies(self) -> dict[str, GradientStats]:
+        return {name: GradientStats(cavs, len(self.study.task.names)) for name, cavs in self.cavs.items()}
 
 
 def _estimator(estimator: Any) -> str | Classifier:

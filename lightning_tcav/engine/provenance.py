@@ -10,7 +10,7 @@ import torch
 import lightning_tcav
 from lightning_tcav.data.concept import corrected_name
 from lightning_tcav.data.reference import ExampleSet
-from lightning_tcav.study import Study
+from lightning_tcav.engine.plan import Study
 
 
 def describe(study: Study, validation: dict[str, Any]) -> dict[str, Any]:

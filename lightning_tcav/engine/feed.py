@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_tcav.data.batches import extent, main_input, map_tensors
 from lightning_tcav.data.reference import ExampleSet, Reference
+from lightning_tcav.engine.runtime import Runtime
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.runtime import Runtime
 
 
 class Part(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lightning_tcav import display, storage
 from lightning_tcav.errors import TCAVError, suggest
+from lightning_tcav.results import display, storage
 
 if TYPE_CHECKING:
     from torch import Tensor

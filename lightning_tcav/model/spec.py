@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tcav.data.batches import leaves, main_input, main_tensor
+from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model import defaults
 from lightning_tcav.model.calling import ADAPTER_HINT, Answer
@@ -16,7 +17,6 @@ from lightning_tcav.model.hooks import Site, Value, data_of, find_sites, hooked
 from lightning_tcav.model.isolation import is_sharded
 from lightning_tcav.model.pooling import Layer, batch_first, choose_pooling
 from lightning_tcav.model.probe import Probe, call_count_error
-from lightning_tcav.options import Options
 
 # On the CPU, passes are fastest while a batch's largest tensor stays near this many values, in cache.
 _CPU_VALUES = 2**21

@@ -7,7 +7,7 @@ import torch
 
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.stats import distribution
-from lightning_tcav.stats.cavs import Question
+from lightning_tcav.stats.cavs import ConceptDesign
 
 MAX_SHARE = 0.75
 
@@ -15,20 +15,20 @@ MAX_SHARE = 0.75
 def needed_bytes(
     widths: Mapping[str, int],
     examples: int,
-    questions: Sequence[Question],
+    designs: Sequence[ConceptDesign],
     targets: int,
     itemsize: int,
     external: bool,
 ) -> int:
     """The formula in docs/performance.md."""
-    fits = [q.contrast.fits for q in questions] + list({question.baseline for question in questions})
+    fits = [q.contrast.fits for q in designs] + list({design.baseline for design in designs})
     cavs = sum(part.cav_count for part in fits)
     longest = max(len(part.rows) for part in fits)
     total = 0
     for width in widths.values():
-        vectors = cavs if external or width <= examples else len(questions)
+        vectors = cavs if external or width <= examples else len(designs)
         total += itemsize * width * (examples + 2 * vectors + (longest if external else 0))
-        total += targets * (12 * cavs + 8 * min(width, examples) + 4 * len(questions) * distribution.BINS)
+        total += targets * (12 * cavs + 8 * min(width, examples) + 4 * len(designs) * distribution.BINS)
     return total + 32 * longest * min(longest, 2 * max(widths.values())) + 16 * sum(p.weights.numel() for p in fits)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results.result import TCAVResult
 
 
 def extend(history: list[TCAVResult], result: TCAVResult) -> None:

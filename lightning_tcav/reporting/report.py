@@ -10,10 +10,11 @@ import pandas as pd
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from lightning_tcav import display, plots, storage
-from lightning_tcav.comparison import Comparison
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.result import KEYS, TCAVResult
+from lightning_tcav.reporting import figures as plots
+from lightning_tcav.results import display, storage
+from lightning_tcav.results.comparison import Comparison
+from lightning_tcav.results.result import KEYS, TCAVResult
 
 MAX_ROWS = 500
 _MAX_GALLERIES = 24

@@ -8,32 +8,32 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_tcav.result import COLUMNS, Histogram
+from lightning_tcav.engine.plan import Study
+from lightning_tcav.results.result import COLUMNS, Histogram
 from lightning_tcav.stats import distribution
 from lightning_tcav.stats.cavs import LayerCAVs
+from lightning_tcav.stats.gradients import GradientStats
 from lightning_tcav.stats.table import Columns, tabulate
-from lightning_tcav.stats.tally import Tally
-from lightning_tcav.study import Study
 
 Layers = Mapping[str, LayerCAVs]
 _DIGITS = 6  # Beyond these, float32 activations give noise that would fill every diff of a stored result.
 
 
 def scores(
-    study: Study, cavs: Layers, tallies: Mapping[str, Tally]
+    study: Study, cavs: Layers, tallies: Mapping[str, GradientStats]
 ) -> tuple[pd.DataFrame, dict[tuple[str, str], Histogram]]:
     frame = _rows(study, cavs, [tallies])[0]
     centres = distribution.centres().cpu().numpy()
     counts = {layer: tally.histogram.cpu().numpy() for layer, tally in tallies.items()}
     histograms = {
-        (question.name, layer): Histogram(centres, dict(zip(study.task.names, counts[layer][:, index], strict=True)))
-        for index, question in enumerate(study.questions)
+        (design.name, layer): Histogram(centres, dict(zip(study.task.names, counts[layer][:, index], strict=True)))
+        for index, design in enumerate(study.designs)
         for layer in cavs
     }
     return frame, histograms
 
 
-def subgroups(study: Study, cavs: Layers, tallies: Mapping[str, Mapping[str, Tally]]) -> pd.DataFrame:
+def subgroups(study: Study, cavs: Layers, tallies: Mapping[str, Mapping[str, GradientStats]]) -> pd.DataFrame:
     parts = _rows(study, cavs, list(tallies.values()))
     for name, part in zip(tallies, parts, strict=True):
         part.insert(3, "subgroup", name)
@@ -41,7 +41,7 @@ def subgroups(study: Study, cavs: Layers, tallies: Mapping[str, Mapping[str, Tal
 
 
 def cosines(study: Study, cavs: Layers) -> pd.DataFrame:
-    names = np.array([question.name for question in study.questions], dtype=object)
+    names = np.array([design.name for design in study.designs], dtype=object)
     first, second = np.triu_indices(len(names), 1)
     values = []
     for layer in cavs.values():
@@ -58,9 +58,9 @@ def cosines(study: Study, cavs: Layers) -> pd.DataFrame:
 
 def main_cavs(study: Study, cavs: Layers) -> dict[tuple[str, str], Tensor]:
     return {
-        (question.name, name): vector
+        (design.name, name): vector
         for name, layer in cavs.items()
-        for question, vector, usable in zip(study.questions, layer.main.cpu(), layer.usable(), strict=True)
+        for design, vector, usable in zip(study.designs, layer.main.cpu(), layer.usable(), strict=True)
         if usable
     }
 
@@ -69,7 +69,7 @@ def keyed(study: Study, layers: Sequence[str], columns: Columns) -> pd.DataFrame
     """A row per concept, layer and target, from columns with those three axes."""
     concept, layer, target = (axis.ravel() for axis in np.indices(columns["n"].shape))
     frame = frame_of(
-        concept=np.array([question.name for question in study.questions])[concept],
+        concept=np.array([design.name for design in study.designs])[concept],
         layer=np.array(layers)[layer],
         target=np.array(study.task.names)[target],
         **{name: values.ravel() for name, values in columns.items()},
@@ -81,7 +81,7 @@ def frame_of(**columns: NDArray[Any]) -> pd.DataFrame:
     return pd.DataFrame({name: _rounded(v) if v.dtype.kind == "f" else v for name, v in columns.items()})
 
 
-def _rows(study: Study, cavs: Layers, groups: Sequence[Mapping[str, Tally]]) -> list[pd.DataFrame]:
+def _rows(study: Study, cavs: Layers, groups: Sequence[Mapping[str, GradientStats]]) -> list[pd.DataFrame]:
     parts = [(cavs[layer], tally) for tallies in groups for layer, tally in tallies.items()]
     tables = tabulate(parts, study.reference.pool.rows, study.options.draws, study.options.test)
     by_group = [tables[start : start + len(cavs)] for start in range(0, len(tables), len(cavs))]

@@ -8,24 +8,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lightning_tcav import memory
 from lightning_tcav.data.batches import extent, has_positions, labels_of, main_input, map_tensors
 from lightning_tcav.data.concept import corrected_name
 from lightning_tcav.data.conforming import complete
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, fingerprint, sketch
 from lightning_tcav.data.reference import POOL_SIZE, ExampleSet, Reference
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine import memory
+from lightning_tcav.engine.feed import Feed, collated
+from lightning_tcav.engine.options import Options
+from lightning_tcav.engine.runtime import Runtime
+from lightning_tcav.engine.selection import capped, subgroup_reader
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.feed import Feed, collated
 from lightning_tcav.model.calling import ADAPTER_HINT, Answer, Caller
 from lightning_tcav.model.isolation import Isolation, is_sharded
 from lightning_tcav.model.probe import Probe
-from lightning_tcav.model.survey import Survey
+from lightning_tcav.model.spec import Survey
 from lightning_tcav.model.task import Task
-from lightning_tcav.options import Options
-from lightning_tcav.runtime import Runtime
-from lightning_tcav.selection import capped, subgroup_reader
-from lightning_tcav.stats.cavs import Question
+from lightning_tcav.stats.cavs import ConceptDesign
 from lightning_tcav.stats.resampling import plan_contrast, plan_random_concepts
 
 _SAMPLE_SIZE = 128  # Enough to tell the task and the inputs' range, when the pool is given.
@@ -73,11 +73,11 @@ class Study:
         self.survey = Survey(self.model, self.probe, options, sample, self.batch_of)
         self.batch_size = self.survey.cpu_batch_size if device.type == "cpu" else max(data.batch_size, 32)
         self.task = Task(self.survey.answer.outputs, self._sample_labels(sample), self._class_names(), options.targets)
-        self.questions = self._questions()
+        self.designs = self._designs()
         self.needed_bytes = memory.needed_bytes(
             self.survey.widths,
             self.reference.size,
-            self.questions,
+            self.designs,
             len(self.task.names),
             self.survey.dtype.itemsize,
             external=not isinstance(options.estimator, str),
@@ -132,7 +132,7 @@ class Study:
                 return [names[index] for index in sorted(names)]
         return None
 
-    def _questions(self) -> list[Question]:
+    def _designs(self) -> list[ConceptDesign]:
         reference, options, device = self.reference, self.options, self.runtime.work_device
         contrasts = {}
         for name, examples in reference.concepts.items():
@@ -143,15 +143,15 @@ class Study:
             size: plan_random_concepts(reference.pool.rows, size, options.draws, options.seed, device)
             for size in {contrast.size for contrast in contrasts.values()}
         }
-        questions = []
+        designs = []
         for name, contrast in contrasts.items():
             concept, baseline = options.named[name], baselines[contrast.size]
-            questions.append(Question(name, contrast, baseline))
+            designs.append(ConceptDesign(name, contrast, baseline))
             if concept.nuisance:
-                questions.append(
-                    Question(corrected_name(name, concept), contrast, baseline, contrasts[concept.nuisance])
+                designs.append(
+                    ConceptDesign(corrected_name(name, concept), contrast, baseline, contrasts[concept.nuisance])
                 )
-        return questions
+        return designs
 
     def _check_examples(self, sample: list[Any]) -> None:
         """Run examples of the first few sizes, so that none fails after an epoch of training."""

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tcav.data.previews import previews
-from lightning_tcav.frames import frame_of, keyed
+from lightning_tcav.engine.frames import frame_of, keyed
+from lightning_tcav.engine.plan import Study
 from lightning_tcav.model.probe import Trace
 from lightning_tcav.stats.cavs import LayerCAVs
-from lightning_tcav.study import Study
 
 EXTREMES = 6
 RANDOM_DIRECTIONS = 4
@@ -39,7 +39,7 @@ class ExampleLog:
             products = [vectors[name].to(cavs.main) @ cavs.main.T for name, cavs in self._cavs.items()]
             return torch.stack(products, dim=2).cpu().numpy()
 
-        centred = {name: activations[name].to(cavs.main) - cavs.span.centre for name, cavs in self._cavs.items()}
+        centred = {name: activations[name].to(cavs.main) - cavs.matrix.centre for name, cavs in self._cavs.items()}
         alignment = along({name: torch.nn.functional.normalize(vectors) for name, vectors in centred.items()})
         for target, by_layer in zip((target.cpu().numpy() for target in rounds), gradients, strict=True):
             scored = target >= 0
@@ -53,7 +53,7 @@ class ExampleLog:
         concept, layer, example = (axis.ravel() for axis in np.indices((*alignment.shape[1:], len(order))))
         example = order[example]
         examples = frame_of(
-            concept=np.array([question.name for question in self._study.questions], dtype=object)[concept],
+            concept=np.array([design.name for design in self._study.designs], dtype=object)[concept],
             layer=np.array(list(self._cavs), dtype=object)[layer],
             target=np.array(self._study.task.names)[target[example]],
             index=index[example],
@@ -86,7 +86,7 @@ class Interventions:
         self._study, self._cavs = study, cavs
         self._directions = 1 + min(RANDOM_DIRECTIONS, study.options.draws)
         shape = (
-            len(study.questions),
+            len(study.designs),
             len(cavs),
             len(study.task.names),
             2 + len(_MOVES) * self._directions * len(_MEASURES),
@@ -98,8 +98,8 @@ class Interventions:
 
     @staticmethod
     def _plan(layer: LayerCAVs, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        contrast, cav = layer.questions[index].contrast, layer.main[index]
-        positions = layer.span.along(cav)[contrast.fits.rows] + layer.span.centre @ cav
+        contrast, cav = layer.designs[index].contrast, layer.main[index]
+        positions = layer.matrix.along(cav)[contrast.fits.rows] + layer.matrix.centre @ cav
         level = positions[contrast.size :].mean()
         directions = torch.cat([cav[None], layer.random_directions(index, RANDOM_DIRECTIONS)])
         return directions, level, positions[: contrast.size].mean() - level
@@ -146,5 +146,5 @@ class Interventions:
 
 
 def _usable(cavs: Mapping[str, LayerCAVs]) -> NDArray[np.bool_]:
-    """`(questions, layers)`: where there is a CAV to audit."""
+    """`(designs, layers)`: where there is a CAV to audit."""
     return np.array([layer.usable() for layer in cavs.values()]).T

@@ -8,7 +8,7 @@ from lightning_tcav.stats.cavs import LayerCAVs
 from lightning_tcav.stats.metric import TCAVScore
 
 
-class Tally:
+class GradientStats:
     """Per target: the sign counts, the summed gradient, and a histogram along each main CAV."""
 
     def __init__(self, cavs: LayerCAVs, targets: int) -> None:

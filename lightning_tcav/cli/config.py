@@ -16,7 +16,7 @@ from lightning_tcav.checkpoints import tcav_checkpoints
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.functional import validation_loader
 from lightning_tcav.model.isolation import private_randomness
-from lightning_tcav.result import TCAVResult
+from lightning_tcav.results.result import TCAVResult
 
 
 def score_from_config(

@@ -12,7 +12,7 @@ from lightning_tcav.stats.resampling import Contrast
 _ROUNDING = 1e-5  # Activations that differ by less than this share of their size are all the same.
 
 
-class Span:
+class ActivationMatrix:
     """Takes over `activations`, an `(examples, features)` matrix, and centres it in place on the pool."""
 
     def __init__(self, activations: Tensor, sets: Sequence[range], pool: range) -> None:
@@ -78,14 +78,14 @@ class Erasure:
     square: Tensor  # q
 
     @classmethod
-    def of(cls, span: Span, contrast: Contrast) -> "Erasure":
+    def of(cls, matrix: ActivationMatrix, contrast: Contrast) -> "Erasure":
         fits = contrast.fits
         coefficients = 2 * fits.weights[0]
-        direction = span.combine(fits.sets, coefficients).double()
+        direction = matrix.combine(fits.sets, coefficients).double()
         length = direction.square().sum()
         # Where `d` is mostly noise, the correction would only magnify that.
-        square = torch.maximum(length - _noise(span.kernel(fits.sets), contrast), length / 2).clamp(min=1e-300)
-        return cls(contrast, direction, span.along(direction).double(), square)
+        square = torch.maximum(length - _noise(matrix.kernel(fits.sets), contrast), length / 2).clamp(min=1e-300)
+        return cls(contrast, direction, matrix.along(direction).double(), square)
 
     def on_kernel(self, kernel: Kernel, rows: Tensor) -> Kernel:
         shares = self.products[rows] / self.square

@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 def _score(args: argparse.Namespace) -> int:
     import pandas as pd
 
-    from lightning_tcav.config import score_from_config
+    from lightning_tcav.cli.config import score_from_config
 
     with contextlib.redirect_stdout(sys.stderr):  # The user's code may print, and stdout may be parsed.
         results = score_from_config(args.config, args.checkpoints, args.model, args.data, args.device, args.trust)
@@ -81,7 +81,7 @@ def _score(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from lightning_tcav.comparison import TOLERANCE, compare
+    from lightning_tcav.results.comparison import TOLERANCE, compare
 
     tolerance = TOLERANCE if args.tolerance is None else args.tolerance
     comparison = compare(args.baseline, args.candidate, tolerance=tolerance)
@@ -90,8 +90,8 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from lightning_tcav.report import write_report
-    from lightning_tcav.result import TCAVResult
+    from lightning_tcav.reporting.report import write_report
+    from lightning_tcav.results.result import TCAVResult
 
     paths = map(Path, args.results)
     files = [file for path in paths for file in (sorted(path.glob("[!.]*.json")) if path.is_dir() else [path])]
@@ -104,12 +104,12 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _emit(args: argparse.Namespace, subject: Any, text: str, frame: Any, summary: dict[str, Any]) -> None:
-    from lightning_tcav import storage
+    from lightning_tcav.results import storage
 
     if args.format == "json":
         text = json.dumps(summary | {"rows": storage.records(frame)})
     print(storage.to_csv(frame).rstrip("\n") if args.format == "csv" else text)
     if args.report:
-        from lightning_tcav.report import write_report
+        from lightning_tcav.reporting.report import write_report
 
         write_report(subject, args.report)
