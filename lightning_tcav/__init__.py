@@ -1,7 +1,9 @@
 """Testing with Concept Activation Vectors (TCAV) for PyTorch Lightning."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from lightning_tcav.version import VERSION
 
 if TYPE_CHECKING:
     from lightning_tcav.callback import TCAVCallback as TCAVCallback
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from lightning_tcav.results.result import TCAVResult as TCAVResult
     from lightning_tcav.stats.metric import TCAVScore as TCAVScore
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 # Imported on first use, so that comparing two stored results never waits for torch.
 _HOMES = {
@@ -31,7 +33,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in ("captum", "plots", "testing"):

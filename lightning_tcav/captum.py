@@ -1,16 +1,13 @@
 """The bridge to Captum, in both directions."""
 
-import copy
-from typing import Any
-
 import torch
 from captum.concept import Classifier
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from lightning_tcav.engine.options import ESTIMATORS
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.stats import cavs, estimators
+from lightning_tcav.stats import estimators
 from lightning_tcav.stats.activations import ActivationMatrix
 from lightning_tcav.stats.resampling import FOLDS
 
@@ -34,7 +31,7 @@ class CAVClassifier(Classifier):
             raise TCAVError(f"Unknown estimator {estimator!r}. {suggest(estimator, ESTIMATORS)}")
         self.estimator = estimator
 
-    def train_and_eval(self, dataloader: DataLoader[Any], **kwargs: Any) -> dict[str, Tensor]:
+    def train_and_eval(self, dataloader: DataLoader[tuple[Tensor, Tensor]], **kwargs: object) -> dict[str, Tensor]:
         """Fit the CAVs, and return their cross-validated balanced accuracy as `accs`."""
         inputs, labels = (torch.cat(column).detach() for column in zip(*dataloader, strict=True))
         inputs = inputs.flatten(1).to(torch.promote_types(inputs.dtype, torch.float32))
@@ -63,27 +60,3 @@ class CAVClassifier(Classifier):
     def classes(self) -> list[int]:
         """The concepts' ids."""
         return self._classes
-
-
-def as_estimator(classifier: Classifier) -> str | cavs.Classifier:
-    """A Captum classifier in the form that an evaluation fits with."""
-    if type(classifier) is CAVClassifier:
-        return classifier.estimator
-
-    def fit(activations: Tensor, weights: Tensor) -> Tensor:
-        # Classifiers take no weights, so a bootstrap's repeats are spelled out.
-        sides = [(sign * weights).clamp(min=0) for sign in (1, -1)]
-        rows = torch.cat([torch.repeat_interleave((side / side[side > 0].min()).round().long()) for side in sides])
-        examples = TensorDataset(activations[rows], (weights[rows] > 0).long())
-        fresh = copy.deepcopy(classifier)  # One that starts from its last solution would leak across draws.
-        with torch.enable_grad():
-            fresh.train_and_eval(DataLoader([examples.tensors], batch_size=None))  # type: ignore[arg-type]
-        vectors, classes = (
-            torch.as_tensor(fresh.weights()).detach(),
-            [int(label) for label in fresh.classes()],
-        )
-        if len(vectors) == 1:  # scikit-learn's convention: one row, pointing to the second class.
-            return vectors[0] if classes[1] == 1 else -vectors[0]
-        return vectors[classes.index(1)]
-
-    return fit

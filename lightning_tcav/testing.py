@@ -1,7 +1,5 @@
 """Assertions for regression tests. A failure prints the offending rows."""
 
-from typing import Any
-
 import pandas as pd
 
 from lightning_tcav.errors import TCAVError, suggest
@@ -23,7 +21,7 @@ def assert_no_regression(baseline: Stored, candidate: Stored, *, tolerance: floa
 
 
 def assert_relies_on(
-    result: Stored, concept: str, *, target: Any = None, layer: str | None = None, min_effect: float = 0.5
+    result: Stored, concept: str, *, target: int | str | None = None, layer: str | None = None, min_effect: float = 0.5
 ) -> None:
     """Fail unless the concept raises the target's output at some layer.
 
@@ -45,7 +43,7 @@ def assert_relies_on(
 
 
 def assert_does_not_rely_on(
-    result: Stored, concept: str, *, target: Any = None, layer: str | None = None, max_effect: float = 1.0
+    result: Stored, concept: str, *, target: int | str | None = None, layer: str | None = None, max_effect: float = 1.0
 ) -> None:
     """Fail unless every row's effect is shown to be small: its whole 95% interval within `max_effect` of 0.
 
@@ -76,7 +74,7 @@ def assert_does_not_rely_on(
         )
 
 
-def _select(result: Stored, concept: str, target: Any, layer: str | None) -> pd.DataFrame:
+def _select(result: Stored, concept: str, target: int | str | None, layer: str | None) -> pd.DataFrame:
     __tracebackhide__ = True
     result = as_result(result)
     if result.missing:

@@ -19,6 +19,15 @@ def _seeded_and_in_scratch(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_evaluation_fails(request, caplog):
+    """The callback logs its failures and goes on, so a test could otherwise pass with every result missing."""
+    yield
+    if not request.node.get_closest_marker("evaluation_may_fail"):
+        errors = [r for r in caplog.get_records("call") if r.name == "lightning_tcav" and r.levelno >= logging.ERROR]
+        assert not errors, "\n".join(map(logging.Formatter().format, errors))
+
+
 @pytest.fixture
 def real_data():
     folder = os.environ.get("LIGHTNING_TCAV_DATA")

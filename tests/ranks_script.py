@@ -27,20 +27,19 @@ def callbacks():
     ]
 
 
-class Counted(Module):
-    """Counts the examples in passes made without autograd outside the user's step: the concept passes."""
-
-    examples = 0
+class Gathering(Module):
+    """Its forward pass is a collective that needs equal batches on all ranks, as CLIP's is."""
 
     def forward(self, x):
-        self.examples += len(x) * (not torch.is_grad_enabled())
+        self.all_gather(x.detach())
         return self.net(x)
 
-    def validation_step(self, batch, batch_idx):
-        self.net(batch[0])
 
-    def on_validation_epoch_start(self):
-        self.examples = 0
+def count_our_examples(module):
+    """A list that gets the size of each of our passes, which are those with frozen weights."""
+    sizes, layer = [], module.net[0]
+    layer.register_forward_pre_hook(lambda _, x: None if layer.bias.requires_grad else sizes.append(len(x[0])))
+    return sizes
 
 
 class Sharded(Module):
@@ -63,16 +62,18 @@ def save(run, name, result):
 
 def ddp(ranks, **settings):
     settings = {"devices": ranks, "strategy": "ddp"} | settings
-    watchers, module = callbacks(), Counted()
+    watchers, module = callbacks(), Gathering()
     run = fit(watchers, module, **settings)
     for name, watcher in zip(("full", "capped"), watchers, strict=True):
         save(run, name, watcher.result)
-    torch.save({"weights": module.net.state_dict(), "examples": module.examples}, f"state-{run.global_rank}.pt")
+    torch.save({"weights": module.net.state_dict()}, f"state-{run.global_rank}.pt")
 
-    watcher = TCAVCallback(concepts())
+    watcher, sizes = TCAVCallback(concepts()), count_our_examples(module)
     run = trainer(watcher, use_distributed_sampler=False, **settings)
     run.validate(module, validation(), verbose=False)
     save(run, "repeated", watcher.result)
+    # The ranks share 60 concept, 61 pool and 61 scored examples, after a few passes to set up.
+    assert sum(sizes) <= 182 / run.world_size + 32
 
     for method in ("activations", "gradients"):
         module, original = Module(), getattr(Probe, method)

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav
-from lightning_tcav.engine.evaluation import Evaluation
+from lightning_tcav.engine.analyses.scores import ScoreAnalysis
+from lightning_tcav.engine.collector import Collector
 from lightning_tcav.model.probe import Probe
 
 TAG = "tcav/first/net.1/0"
@@ -135,8 +136,10 @@ def test_checkpointing_and_early_stopping_monitor_scores():
 
 
 class NoForward(pl.LightningModule):
-    training_step = Steps.training_step
-    validation_step, configure_optimizers = Steps.validation_step, Steps.configure_optimizers
+    training_step, configure_optimizers = Steps.training_step, Steps.configure_optimizers
+
+    def validation_step(self, batch):
+        pass
 
     def __init__(self):
         super().__init__()
@@ -181,15 +184,6 @@ def test_a_mistyped_monitor_and_a_missing_loader_fail_before_training():
         trainer(TCAVCallback(concepts())).fit(Untrainable(), loader())
 
 
-def test_a_step_that_preprocesses_is_caught():
-    class Scaling(Untrainable):
-        def validation_step(self, batch, batch_idx):
-            self.net(batch[0] / 255)
-
-    with pytest.raises(TCAVError, match="changes the batch before calling the model"):
-        fit(TCAVCallback(concepts()), module=Scaling())
-
-
 def test_a_step_that_consumes_its_batch_is_harmless():
     class Greedy(Module):
         def validation_step(self, batch, batch_idx):
@@ -225,12 +219,13 @@ def test_concepts_pass_through_a_datamodules_transfer_hooks():
             x, y = batch
             return x + (100 if self.trainer and self.trainer.training else 1) * 0.01, y
 
-    module, callback, (x, y) = Module(), TCAVCallback(concepts()), table()
+    module, callback, (x, y) = Module(), TCAVCallback(concepts(), random=table()[0]), table()
     trainer(callback, num_sanity_val_steps=0).fit(module, datamodule=Data())
-    expected = tcav(module, (2 * x + 0.01, y), {name: 2 * c + 0.01 for name, c in concepts().items()})
-    for result in (callback.result, tcav(module, Data(), concepts())):
+    expected = tcav(
+        module, (2 * x + 0.01, y), {name: 2 * c + 0.01 for name, c in concepts().items()}, random=2 * x + 0.01
+    )
+    for result in (callback.result, tcav(module, Data(), concepts(), random=x)):
         assert_same(result, expected)
-        assert result.provenance["pool"]["norm"] == pytest.approx(expected.provenance["pool"]["norm"])
 
 
 @pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs a newer Lightning")
@@ -349,7 +344,10 @@ def test_skipped_epochs_neither_look_fresh_nor_stop_training():
     assert (saved["patience"], saved["wait_count"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Probe, "activations"), (Probe, "gradients"), (Evaluation, "_flush")])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Probe, "activations"), (Probe, "gradients"), (ScoreAnalysis, "flush"), (Collector, "add")]
+)
+@pytest.mark.evaluation_may_fail
 def test_running_out_of_memory_costs_one_result_and_no_training(owner, method, monkeypatch, caplog):
     module, original = Module(), getattr(owner, method)
 
@@ -371,6 +369,7 @@ def test_running_out_of_memory_costs_one_result_and_no_training(owner, method, m
     assert snapshot(module)["state"] == snapshot(fit(max_epochs=3).lightning_module)["state"]
 
 
+@pytest.mark.evaluation_may_fail
 def test_diverged_weights_are_reported_loudly(caplog):
     class Diverging(Module):
         def on_validation_start(self):

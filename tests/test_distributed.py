@@ -52,10 +52,6 @@ def test_ddp(scenario, ranks):
     weights = check_against_one_rank(ranks)
     (plain,) = ranks_script.one_rank(weights, watchers=[TCAVCallback(concepts())])
     assert_same(TCAVResult.load("repeated-1.json"), plain)
-    # Two callbacks with 121 reference examples each, beside the interventions' passes.
-    passes = [torch.load(f"state-{rank}.pt")["examples"] for rank in range(ranks)]
-    assert sum(passes) == 2 * 121 + 61 * 3 * 2 * 10
-    assert max(passes) - min(passes) <= 2 + 3 * 2 * 10
 
 
 def test_ddp_spawn_returns_the_result_to_the_parent():

@@ -77,24 +77,17 @@ def test_the_default_pool_is_uniform_even_if_the_data_is_sorted():
 
 def test_the_cap_scores_a_uniform_subset():
     x, y = table(600)
-    result = tcav(mlp(), (x, y), {"c": shifted(0)}, layers=["1"], max_per_class=25, audit="examples")
+    result = tcav(mlp(), (x, y), {"c": shifted(0)}, layers=["1"], max_per_class=25, random=x, audit="examples")
     rows = torch.tensor(result.to_frame("examples")["index"].to_numpy())
     assert result.to_frame()["n"].tolist() == [25, 25, 25]
     assert 220 < rows.float().mean() < 380
-    subset = tcav(
-        mlp(),
-        (x[rows], y[rows]),
-        {"c": shifted(0)},
-        layers=["1"],
-        random=x[np.random.default_rng(0).choice(600, 500, replace=False)],
-    )
-    assert_same(result, subset)
+    assert_same(result, tcav(mlp(), (x[rows], y[rows]), {"c": shifted(0)}, layers=["1"], random=x))
 
 
 def test_an_input_that_the_concept_lacks_is_never_made_up():
     x, y = table()
     data = {"features": x, "age": torch.randn(120, 1), "label": y}
-    with pytest.raises(TCAVError, match=r"lacks the fields \['age'\]"):
+    with pytest.raises(TCAVError, match=r"lacks the fields batch\['age'\]"):
         tcav(mlp(), data, {"c": shifted(0)}, forward=lambda m, b: m(b["features"] + b["age"]))
     with pytest.raises(TCAVError, match="must return"):
         tcav(mlp(), (x, y, y), {"c": shifted(0)}, forward=lambda m, b: m(b[0]))

@@ -2,14 +2,15 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from helpers import concepts, fit, loader, mlp
+from helpers import assert_same, concepts, fit, loader, mlp, table
 from test_callback import Untrainable
 from torch import nn
 
-from lightning_tcav import TCAVCallback, TCAVError
-from lightning_tcav.engine import evaluation
+from lightning_tcav import TCAVCallback, TCAVError, tcav
+from lightning_tcav.engine import collector, store
+from lightning_tcav.engine.analyses import scores
+from lightning_tcav.engine.offline import prepare
 from lightning_tcav.engine.options import Options
-from lightning_tcav.functional import prepare
 
 
 def test_a_job_that_cannot_fit_is_refused_before_training(monkeypatch):
@@ -20,9 +21,26 @@ def test_a_job_that_cannot_fit_is_refused_before_training(monkeypatch):
 
 
 def test_gradients_are_reduced_as_they_come(monkeypatch):
-    monkeypatch.setattr(evaluation, "_PENDING_VALUES", 1)
-    running = evaluation.Evaluation(prepare(mlp(), loader(), Options(concepts=concepts())))
-    for batch in loader(600, batch_size=10):
-        running.update(batch)
-        assert len(running._pending) < 4
-    assert running.compute().to_frame()["n"][:3].sum() == 600
+    waiting, flush = [], scores.ScoreAnalysis.flush
+    monkeypatch.setattr(scores, "_PENDING_VALUES", 1)
+    monkeypatch.setattr(scores.ScoreAnalysis, "flush", lambda self: (waiting.append(len(self._pending)), flush(self)))
+    assert tcav(mlp(), loader(5000), concepts()).to_frame()["n"][:3].sum() == 5000
+    assert len(waiting) > 4 and max(waiting) == 1
+
+
+@pytest.mark.parametrize("cap", [None, 30])
+def test_pruning_and_spilling_do_not_change_the_result(monkeypatch, cap):
+    expected = tcav(mlp(), loader(2000), concepts(), max_per_class=cap)
+    monkeypatch.setattr(store, "_PRUNE_EVERY_BYTES", 4000)
+    assert_same(tcav(mlp(), loader(2000), concepts(), max_per_class=cap), expected, tolerance=1e-6)
+    monkeypatch.setattr(store, "MAX_BYTES", 8000)
+    prepared = prepare(mlp(), loader(2000), Options(concepts=concepts(), max_per_class=cap))
+    assert sum(len(chunk.ids) for chunk in prepared.sample.store._chunks) < 400
+    assert_same(prepared.score(), expected, tolerance=1e-6)
+
+
+def test_by_default_a_large_validation_is_sampled_evenly_and_a_rare_class_kept_whole(monkeypatch):
+    monkeypatch.setattr(collector, "AUTO_BYTES", 40 * 300)  # An example takes 40 bytes.
+    x, y = table(2000, classes=2)
+    y[:20] = 2
+    assert tcav(mlp(), (x, y), concepts()).to_frame()["n"][:3].tolist() == [140, 140, 20]

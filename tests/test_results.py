@@ -49,6 +49,13 @@ def test_files_of_every_format_version_still_open():
     assert len(callback.result.to_frame()) == 12
 
 
+def test_a_checkpoint_of_the_first_release_resumes_its_history():
+    callback = TCAVCallback(concepts(), layers=["net.1"], subgroups=1, audit="interventions")
+    fit(callback, max_epochs=3, ckpt_path=FIXTURES / "run-v1.ckpt")
+    assert [result.step for result in callback.history] == [4, 8, 12]
+    assert set(callback.history[1].tables) == {"scores", "cosines", "subgroups", "interventions", "rotation"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_again_on_windows(result, encoding):
     result.save("r.json")

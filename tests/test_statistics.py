@@ -9,10 +9,8 @@ from scipy import stats
 from torch import nn
 
 from lightning_tcav import Concept, tcav
-from lightning_tcav.engine.evaluation import Evaluation
-from lightning_tcav.engine.options import Options
-from lightning_tcav.functional import prepare
 from lightning_tcav.stats import status
+from lightning_tcav.stats.gradients import GradientStats
 
 
 def known(concept, model=None, data=None, **options):
@@ -72,11 +70,11 @@ def test_a_table_of_1000_classes_can_reach_significance():
     assert frame["target"][frame["significant"]].tolist() == [417]
 
 
-def test_the_papers_test_is_scipys_and_raises_false_alarms():
-    study = prepare(mlp(), table(), Options(concepts={"c": table(30, 9)[0]}, layers=["1"], test="t-test", draws=500))
-    evaluation = Evaluation(study)
-    evaluation.update(table())
-    frame, scores = evaluation.compute().to_frame(), evaluation.tallies[None]["1"].score.compute()
+def test_the_papers_test_is_scipys_and_raises_false_alarms(monkeypatch):
+    seen, shares = [], GradientStats.shares
+    monkeypatch.setattr(GradientStats, "shares", lambda self: seen.append(shares(self)) or seen[-1])
+    frame = tcav(mlp(), table(), {"c": table(30, 9)[0]}, layers=["1"], test="t-test", draws=500).to_frame()
+    scores = seen[0]
     np.testing.assert_allclose(
         frame["p_value"], stats.ttest_ind(scores[:, 1:501], scores[:, -500:], axis=1).pvalue, rtol=1e-4
     )

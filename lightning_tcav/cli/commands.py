@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_tcav import __version__
 from lightning_tcav.errors import TCAVError
+from lightning_tcav.version import VERSION
 
 REGRESSION, ERROR = 1, 2
 
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Score concepts in checkpoints, compare results, and write reports.",
         epilog=f"Exit codes: 0 success, {REGRESSION} regression, {ERROR} error.",
     )
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="command")
 
     score = commands.add_parser("score", help="score checkpoints, set up as in a LightningCLI config")

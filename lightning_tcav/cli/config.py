@@ -3,18 +3,17 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
+from pytorch_lightning import Callback
 
-from lightning_tcav.callback import TCAVCallback
-from lightning_tcav.checkpoints import tcav_checkpoints
+from lightning_tcav.engine.offline import validation_loader
+from lightning_tcav.engine.sweep import score_checkpoints
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.functional import validation_loader
 from lightning_tcav.model.isolation import private_randomness
 from lightning_tcav.results.result import TCAVResult
 
@@ -49,7 +48,7 @@ def score_from_config(
         model = _build("model", config.get("model"), model_class, torch.nn.Module)
         has_data = config.get("data") is not None or data_class is not None
         data = _build("data", config.get("data"), data_class, Any) if has_data else model
-        callback = _build("callback", ours[0], None, TCAVCallback)
+        callback = _build("callback", ours[0], None, Callback)
         if not hasattr(data, "val_dataloader"):
             raise TCAVError(f"{path!r} gives no validation data. Add a `data` section, or pass --data.")
         if hasattr(model, "configure_model"):
@@ -60,8 +59,7 @@ def score_from_config(
     if str((config.get("trainer") or {}).get("precision")).startswith("64"):
         model.double()
     model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    options = {field.name: getattr(callback.options, field.name) for field in fields(callback.options)}
-    return tcav_checkpoints(model, checkpoints, loaded, trust=trust, **options)
+    return score_checkpoints(model, checkpoints, loaded, callback.options, trust, progress=True)
 
 
 def _build(section: str, settings: Any, class_path: str | None, base: Any) -> Any:

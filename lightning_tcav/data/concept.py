@@ -1,12 +1,29 @@
 """What users say a concept is."""
 
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from torch.utils.data import Dataset
 
 from lightning_tcav.data.folders import concept_folders, image_files
-from lightning_tcav.errors import TCAVError, suggest
+from lightning_tcav.errors import TCAVError, plain_text, suggest
+
+
+class CaptumConcept(Protocol):
+    name: str
+    data_iter: Iterable[object]
+
+
+if TYPE_CHECKING:
+    # A folder; a tensor, array, frame or list; a Dataset or DataLoader.
+    Examples: TypeAlias = str | os.PathLike[str] | Dataset[object] | Iterable[object] | CaptumConcept
+    Source: TypeAlias = "Concept | Examples"
+    Concepts: TypeAlias = Mapping[str, Source] | str | os.PathLike[str] | Sequence[CaptumConcept]
+    Values: TypeAlias = Iterable[Hashable]
+else:  # LightningCLI reads annotations, and builds an object from any `class_path` only where it finds `Any`.
+    Examples = Source = Concepts = Values = Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +47,15 @@ class Concept:
         check_scale: Set to `False` if the values really are far larger or smaller than validation inputs.
     """
 
-    examples: Any
+    examples: Examples
     _: KW_ONLY
-    negatives: Any = None
-    groups: Any = None
+    negatives: Source | None = None
+    groups: Values | None = None
     nuisance: str | None = None
     check_scale: bool = True
 
 
-def as_concept(source: Any) -> Concept:
+def as_concept(source: Source) -> Concept:
     concept = source if isinstance(source, Concept) else Concept(source)
     examples = getattr(concept.examples, "data_iter", concept.examples)  # Where Captum keeps them.
     if isinstance(examples, Iterator):
@@ -46,12 +63,13 @@ def as_concept(source: Any) -> Concept:
     return replace(concept, examples=examples)
 
 
-def named_concepts(concepts: Any) -> dict[str, Concept]:
+def named_concepts(concepts: Concepts) -> dict[str, Concept]:
     """Any accepted form of the `concepts` option as a mapping, checked as far as it can be without data."""
+    pairs: list[tuple[str, Source]]
     if isinstance(concepts, str | os.PathLike):
         pairs = list(concept_folders(concepts).items())
     elif isinstance(concepts, Mapping):
-        pairs = [(str(name), source) for name, source in concepts.items()]
+        pairs = [(plain_text(name), source) for name, source in concepts.items()]
     elif isinstance(concepts, list | tuple) and all(hasattr(concept, "data_iter") for concept in concepts):
         pairs = [(concept.name, concept) for concept in concepts]
     else:
@@ -62,7 +80,7 @@ def named_concepts(concepts: Any) -> dict[str, Concept]:
     named = {name: as_concept(source) for name, source in pairs}
     if not named:
         raise TCAVError("`concepts` is empty. Give at least one, as in concepts={'striped': examples}.")
-    rows = [name for name, _ in pairs] + [corrected_name(n, c) for n, c in named.items() if c.nuisance]
+    rows = [name for name, _ in pairs] + row_names(named)[len(named) :]
     for name in rows:
         if not name or rows.count(name) > 1:
             raise TCAVError(f"The concept name {name!r} is blank or taken twice. Give each its own name.")
@@ -78,6 +96,11 @@ def named_concepts(concepts: Any) -> dict[str, Concept]:
                 + suggest(concept.nuisance, [other for other in named if other != name])
             )
     return named
+
+
+def row_names(concepts: Mapping[str, Concept]) -> list[str]:
+    """The names that the concepts have in a result."""
+    return [*concepts, *(corrected_name(name, concept) for name, concept in concepts.items() if concept.nuisance)]
 
 
 def corrected_name(name: str, concept: Concept) -> str:

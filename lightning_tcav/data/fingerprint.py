@@ -1,59 +1,86 @@
-"""Fingerprints of example sets that survive another machine's rounding.
+"""Two ways to recognise examples, both blind to their order, batching and padding.
 
-A hash would change with the last bit of a resize or a JPEG decoder. These are a few sums of fixed
-projections, compared with a tolerance. They ignore the examples' order, batching and padding.
+A *hash* tells one example from another exactly. A *fingerprint* stands for a whole set and survives another
+machine's rounding: it is a few sums of fixed projections, compared with a tolerance.
 """
 
 import zlib
 from functools import lru_cache
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.batches import leaves, main_input, main_tensor
+from lightning_tcav.data.fields import Batch, FieldPath, fields_of, tensors_of
+from lightning_tcav.data.layout import BatchLayout
 
 _FREQUENCIES = (0.6180339887, 0.4142135624, 0.7320508076, 0.2360679775)
 SKETCH_SIZE = len(_FREQUENCIES) + 2
+_NO_DATA = 1e30  # Rasters mark missing pixels with the largest float, which would drown all the others.
+Fingerprint = dict[str, int | float | str | list[float]]
 
 
-def sketch(batch: Any, size: int, batch_axis: int | None, mask: Tensor | None) -> Tensor:
-    """One row per example, to be summed: 1, the squared scale, and the projections."""
-    inputs = main_tensor(batch)
-    if inputs is None or batch_axis is None:
-        texts = leaves(main_input(batch), str)
-        codes = [zlib.crc32(text.encode()) % 2**20 for text in texts] if len(texts) == size else [0] * size
-        inputs, batch_axis, mask = torch.tensor(codes), 0, None
-    values = inputs.movedim(batch_axis, 0)
-    if mask is not None and values.shape[:2] == mask.shape:
-        values = values.masked_fill(~mask.view(*mask.shape, *[1] * (values.ndim - 2)), 0)
-    flat = values.reshape(size, -1).float().nan_to_num(0, 0, 0)
-    pattern = _pattern(flat.shape[1], flat.device)
-    if not inputs.is_floating_point() and inputs.dtype != torch.uint8:  # Near token ids are not near in meaning.
-        flat = flat.sin()
-    scale = torch.linalg.vector_norm(flat, dim=1, keepdim=True).square()
-    return torch.cat([torch.ones_like(scale), scale, flat @ pattern], dim=1)
+def hashes(batch: Batch, layout: BatchLayout) -> Tensor:
+    """A 64-bit number for each example, from its inputs alone."""
+    fields, total = fields_of(batch), torch.zeros(layout.size_of(batch), dtype=torch.int64)
+    for number, path in enumerate(path for path in layout.inputs if path in fields):
+        if path == layout.main or isinstance(fields[path], Tensor):  # Other text, such as a file name, is no input.
+            bits = _values(batch, path, layout).view(torch.int32)
+            total += (bits * _multipliers(bits.shape[1])).sum(1) * (2 * number + 1)
+    return total
 
 
-def with_labels(rows: Tensor, target: Tensor) -> Tensor:
-    """Sketches that change if an example's target does, and vanish where it has none."""
-    rows, target = rows.double(), target.double()[:, None]
-    return torch.cat([rows[:, :2], rows[:, 2:] * (1 + target.cos() / 2)], dim=1) * (target >= 0)
+def sketches(batch: Batch, layout: BatchLayout) -> Tensor:
+    """One row per example, to be summed: 1, the squared scale, and the projections of the main input."""
+    values, main = _values(batch, layout.main, layout), fields_of(batch)[layout.main]
+    values = values.where(values.abs() < _NO_DATA, 0).double()  # In double precision, which TF32 leaves alone.
+    if not (isinstance(main, Tensor) and (main.is_floating_point() or main.dtype == torch.uint8)):
+        values = values.sin()  # Near token ids are not near in meaning.
+    scale = torch.linalg.vector_norm(values, dim=1, keepdim=True).square()
+    return torch.cat([torch.ones_like(scale), scale, values @ _chirps(values.shape[1])], dim=1)
 
 
-def fingerprint(total: Tensor) -> dict[str, Any]:
+def with_labels(rows: Tensor, labels: Tensor) -> Tensor:
+    """Sketches that change if an example's labels do."""
+    codes = labels.double().nan_to_num(-1, -1, -1) @ torch.arange(1, labels.shape[1] + 1).double()
+    return torch.cat([rows[:, :2], rows[:, 2:] * (1 + codes.cos()[:, None] / 2)], dim=1)
+
+
+def fingerprint(total: Tensor) -> Fingerprint:
     """The stored form of summed sketches."""
     count, square, *sums = total.tolist()
-    return {
-        "count": round(count),
-        "norm": float(f"{square**0.5:.5g}"),
-        "sums": [float(f"{x:.8g}") for x in sums],
-    }
+    return {"count": round(count), "norm": float(f"{square**0.5:.5g}"), "sums": [float(f"{x:.8g}") for x in sums]}
+
+
+def _values(batch: Batch, path: FieldPath, layout: BatchLayout) -> Tensor:
+    """A field as `(examples, values)` in single precision on the CPU, with any padding as zeros at the end."""
+    field, size = fields_of(batch)[path], layout.size_of(batch)
+    if isinstance(field, np.ndarray) and field.dtype.kind in "biuf":
+        field = torch.tensor(np.ascontiguousarray(field))
+    if isinstance(field, Tensor) and path in layout.axes:
+        values = torch.Tensor.as_subclass(field.detach(), Tensor).movedim(layout.axes[path], 0).cpu().float()
+        if (mask := layout.mask(batch)) is not None and values.shape == mask.shape:
+            mask = mask.cpu()
+            values = values.where(mask, 0).gather(1, (~mask).byte().argsort(dim=1, stable=True))
+        return values.reshape(size, -1).contiguous()
+    if isinstance(field, list | tuple | np.ndarray) and len(field) == size:
+        codes = [zlib.crc32(str(text).encode(errors="replace")) for text in field]
+        return torch.tensor([divmod(code, 2**16) for code in codes], dtype=torch.float32)
+    # Examples that cannot be told apart, as in a graph batch, are known by their batch and their place in it.
+    parts = tensors_of(field.to_dict() if hasattr(field, "to_dict") else [field])
+    total = sum(float(part.detach().double().nan_to_num(0, 0, 0).sum()) for part in parts)
+    return torch.stack([torch.full((size,), total), torch.arange(size)], dim=1).float()
 
 
 @lru_cache(maxsize=4)
-def _pattern(width: int, device: torch.device) -> Tensor:
-    # Chirps, which no smooth picture is orthogonal to.
+def _multipliers(width: int) -> Tensor:
+    # A longer sequence starts like a shorter one, so zeros at the end change nothing.
+    return torch.from_numpy(np.random.PCG64(0).random_raw(width).view(np.int64) | 1)
+
+
+@lru_cache(maxsize=4)
+def _chirps(width: int) -> Tensor:
+    """Patterns that no smooth picture is orthogonal to."""
     position = torch.arange(1, width + 1, dtype=torch.float64, device="cpu")[:, None]
     phase = (position.square() * torch.tensor(_FREQUENCIES, dtype=torch.float64, device="cpu")).frac()
-    return (2 * torch.pi * phase).cos().float().to(device)
+    return (2 * torch.pi * phase).cos()

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 # Longer containers are data, such as a vocabulary or a list of files. Their entries are not looked into.
 _MAX_ENTRIES = 256
@@ -42,10 +43,10 @@ def reachable(roots: Iterable[object], stop_at: tuple[type, ...] = ()) -> Iterat
                 waiting.extend(_held_by(thing))
 
 
-def independent_copy(thing: T) -> T:
-    """A deep copy that shares the original's tensors and arrays, which reading a dataset does not change."""
-    shared = {id(part): part for part in reachable([thing]) if isinstance(part, Tensor | np.ndarray)}
-    return copy.deepcopy(thing, shared)
+def independent_copy(thing: T, shared: Iterable[object] = ()) -> T:
+    """A deep copy that shares only `shared` with the original, and tensors and arrays, which are only read."""
+    arrays = [part for part in reachable([thing]) if isinstance(part, Tensor | np.ndarray)]
+    return copy.deepcopy(thing, {id(part): part for part in (*arrays, *shared)})
 
 
 def _held_by(thing: object) -> Iterable[object]:
@@ -65,7 +66,7 @@ def _held_by(thing: object) -> Iterable[object]:
         return _used_by(thing) if _is_users(thing) else ()
     if isinstance(thing, type):
         return [value for base in thing.__mro__ if _is_users(base) for value in vars(base).values()]
-    is_open = _is_users(type(thing)) or type(thing).__module__.startswith("torch.utils.data.dataset")
+    is_open = _is_users(type(thing)) or isinstance(thing, Dataset)
     return (vars(thing),) if is_open and hasattr(thing, "__dict__") and not isinstance(thing, Tensor) else ()
 
 

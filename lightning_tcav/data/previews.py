@@ -3,36 +3,34 @@
 import base64
 import io
 from collections.abc import Mapping
-from itertools import islice
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
-from lightning_tcav.data import loaders
-from lightning_tcav.data.batches import main_input
-from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.data.fields import Item, node_at
+from lightning_tcav.data.roles import Roles
+from lightning_tcav.errors import plain_text
 
 _SIDE, _LENGTH = 96, 300
 
 
-def previews(data: ValidationData, indices: set[int]) -> dict[int, dict[str, str]]:
-    """For each index, an `image` as a base64 PNG or a `text`. The other is empty."""
-    if loaders.is_indexed(data.loader):
-        items = {index: data.dataset[int(index)] for index in indices}
-    else:
-        items = {i: item for i, item in enumerate(islice(data.items(), max(indices) + 1)) if i in indices}
-    tokenizer = getattr(data.collate, "tokenizer", None)
-    return {index: {"image": "", "text": ""} | _preview(items.get(index, ""), tokenizer) for index in indices}
+class Tokenizer(Protocol):
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str: ...
 
 
-def _preview(item: Any, tokenizer: Any) -> dict[str, str]:
+def preview(item: Item, roles: Roles, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """An `image` as a base64 PNG, or a `text`. The other is empty."""
+    return {"image": "", "text": ""} | _image_or_text(item, roles, tokenizer)
+
+
+def _image_or_text(item: Item, roles: Roles, tokenizer: Tokenizer | None) -> dict[str, str]:
     texts = [item[key] for key in ("text", "sentence") if key in item] if isinstance(item, Mapping) else []
-    value = texts[0] if texts else main_input(item)
+    value = texts[0] if texts else node_at(item, roles.main_path(item))
     if isinstance(value, str):
-        return {"text": value[:_LENGTH]}
-    array = np.asarray(value.detach().cpu().double() if torch.is_tensor(value) else value)
+        return {"text": plain_text(value[:_LENGTH])}
+    array = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
     if tokenizer is not None and array.ndim == 1:
         return {"text": tokenizer.decode(array.astype(int).tolist(), skip_special_tokens=True)[:_LENGTH]}
     if array.ndim < 2 or array.dtype == object:

@@ -1,103 +1,152 @@
-"""The examples that CAVs are fitted on: every concept, its negatives, and the pool."""
+"""The examples that the user gives for fitting CAVs: every concept's, their negatives, and perhaps a pool."""
 
 import os
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from lightning_tcav.data import loaders
-from lightning_tcav.data.batches import rows_of
-from lightning_tcav.data.concept import Concept, as_concept
-from lightning_tcav.data.conforming import InputProfile, complete
-from lightning_tcav.data.sources import read_items
-from lightning_tcav.data.validation import ValidationData
-from lightning_tcav.engine.options import Options
+from lightning_tcav.data.concept import Concept, Source, as_concept
+from lightning_tcav.data.conforming import InputProfile, Template
+from lightning_tcav.data.fields import Batch, FieldPath, Item, copy_of, extent, node_at
+from lightning_tcav.data.fingerprint import SKETCH_SIZE, Fingerprint, fingerprint, hashes, sketches
+from lightning_tcav.data.layout import BatchLayout, Rows, rows_of
+from lightning_tcav.data.roles import Roles
+from lightning_tcav.data.sources import Preprocessing, Transform, read_items
+from lightning_tcav.data.validation import Collate
 from lightning_tcav.errors import TCAVError, suggest
 
-POOL_SIZE = 500
+_DONORS = 8
 
 
-@dataclass(eq=False)
+class Chunk(NamedTuple):
+    """A batch on the host, as a loader would give it, with a number for each of its examples."""
+
+    batch: Batch
+    ids: Rows
+
+
+@dataclass(frozen=True, eq=False)
 class ExampleSet:
-    """Examples that take up the rows `start` to `start + size` of every activation matrix."""
+    """One source's examples, ready for the model. Their ids count from 0, in the order given."""
 
-    owner: str
-    start: int
-    size: int
-    groups: list[Hashable]
-    items: list[Any]
-    collate: Callable[[list[Any]], Any]
-    borrowed: set[Any] = field(default_factory=set)
-    first: Any = None  # The first item as it was given.
+    owner: str  # How errors name it.
+    chunks: tuple[Chunk, ...]
+    groups: tuple[Hashable, ...] | None
+    fingerprint: Fingerprint
+    hashes: Rows
+    borrowed: frozenset[FieldPath]  # The fields that were filled in from a validation item.
+    variations: tuple[Batch, Batch] | None  # Its first example with one item's such fields, and with several items'.
 
     @property
-    def rows(self) -> range:
-        return range(self.start, self.start + self.size)
+    def size(self) -> int:
+        return len(self.hashes)
 
 
+@dataclass(frozen=True)
 class Reference:
-    """All example sets, read once. A source that is named twice is held once."""
+    pool: ExampleSet | None  # If `None`, the pool is drawn from each validation.
+    concepts: Mapping[str, ExampleSet]
+    negatives: Mapping[str, tuple[ExampleSet, ...]]  # Empty where they are the pool.
 
-    def __init__(self, options: Options, data: ValidationData, sample: list[Any]) -> None:
-        self._data, self._sample, self._profile = data, sample, InputProfile(sample)
-        self._transform = options.transform or data.attribute("transform")
-        self._sets: dict[Hashable, ExampleSet] = {}
-        if options.random is None:
-            self.pool = self._append("pool", "The validation sample", sample, None, data.collate)
-        else:
-            self.pool = self._read(as_concept(options.random), "The `random` pool")
-        self.concepts = {name: self._read(concept, f"Concept {name!r}") for name, concept in options.named.items()}
-        self.negatives = {name: self._negatives(name, concept.negatives) for name, concept in options.named.items()}
-        del self._sample  # The sets' items are dropped once collated, and this would keep them alive.
-        self.sets = list(self._sets.values())
-        self.size = sum(examples.size for examples in self.sets)
+    @property
+    def sets(self) -> list[ExampleSet]:
+        """Each set once, though several concepts may name it."""
+        negatives = [examples for sets in self.negatives.values() for examples in sets]
+        return list(dict.fromkeys([*([self.pool] if self.pool else []), *self.concepts.values(), *negatives]))
 
-    def _negatives(self, name: str, source: Any) -> list[ExampleSet]:
-        if source is None:
-            return [self.pool]
-        names = list(source) if isinstance(source, list | tuple) else [source]
-        if any(isinstance(other, str) and other in self.concepts for other in names):
-            others = [other for other in self.concepts if other != name]
-            for other in names:
-                if other not in others:
-                    raise TCAVError(f"{other!r} cannot be a negative of {name!r}. {suggest(other, others)}")
-            return list(dict.fromkeys(self.concepts[other] for other in names))
-        return [self._read(as_concept(source), f"The negative set of {name!r}")]
 
-    def _read(self, concept: Concept, owner: str) -> ExampleSet:
+@dataclass(frozen=True)
+class ExampleReader:
+    """Reads a source, and sends its items down the path that validation items take to become batches."""
+
+    sample: list[Item]  # Of validation items.
+    collate: Collate
+    roles: Roles
+    layout: BatchLayout
+    batch_size: int
+    transform: Transform | None
+    checks_size: bool  # Off once the validation data has changed, as in progressive resizing.
+
+    def read(self, concept: Concept, owner: str) -> ExampleSet:
+        source, sample, collate = concept.examples, self.sample, self.collate
+        items = read_items(source, Preprocessing(owner, Template.of(sample[0], self.roles).main_input, self.transform))
+        if loaders.collates(source) and source.collate_fn not in (default_collate, collate):
+            # This collate_fn may preprocess, so take the batch it builds apart again.
+            items = rows_of(collated(source.collate_fn, items, owner))
+            sample, collate = [rows_of(collated(collate, [item], owner))[0] for item in sample], default_collate
+        template = Template.of(sample[0], self.roles)
+        whole, lacking = zip(*(template.complete(item, owner) for item in items), strict=True)
+        inputs = [node_at(item, template.main) for item in whole]
+        profile = InputProfile.of([node_at(item, template.main) for item in sample])
+        profile.check(inputs, owner, size=self.checks_size, scale=concept.check_scale)
+
+        # Sequences of like length share a batch, so that little is spent on padding.
+        order = np.argsort([extent(main) for main in inputs], kind="stable")
+        parts = np.array_split(order, -(-len(order) // self.batch_size))
+        chunks = tuple(Chunk(collated(collate, [whole[index] for index in ids], owner), ids) for ids in parts)
+        codes, total = np.empty(len(items), dtype=np.int64), torch.zeros(SKETCH_SIZE, dtype=torch.float64)
+        for batch, ids in chunks:
+            codes[ids] = hashes(batch, self.layout).numpy()
+            total += sketches(batch, self.layout).sum(0)
+
+        borrowed, variations = frozenset().union(*lacking), None
+        if borrowed:
+            variants = [Template.of(like, self.roles).complete(items[0], owner).item for like in sample[:_DONORS]]
+            variations = collated(collate, variants[:1] * len(variants), owner), collated(collate, variants, owner)
+        groups = _group_ids(concept.groups, len(items), owner)
+        return ExampleSet(owner, chunks, groups, fingerprint(total), codes, borrowed, variations)
+
+
+def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader: ExampleReader) -> Reference:
+    """Read every source, and one that is named twice only once."""
+    known: dict[Hashable, ExampleSet] = {}
+
+    def read(concept: Concept, owner: str) -> ExampleSet:
         source = concept.examples
         key = (os.fspath(source) if isinstance(source, str | os.PathLike) else id(source), id(concept.groups))
-        if key in self._sets:
-            return self._sets[key]
-        items = read_items(source, owner, self._sample[0], self._transform)
-        if loaders.collates(source) and source.collate_fn not in (default_collate, self._data.collate):
-            # This collate_fn may preprocess, so take the batch it builds apart again.
-            items = rows_of(source.collate_fn(items))
-            collated = [rows_of(self._data.collate([item]))[0] for item in self._sample]
-            like, collate, profile = collated[0], default_collate, InputProfile(collated)
-        else:
-            like, collate, profile = self._sample[0], self._data.collate, self._profile
-        borrowed: set[Any] = set()
-        whole = [complete(item, like, owner, borrowed) for item in items]
-        profile.check(whole, owner, concept.check_scale)
-        examples = self._append(key, owner, whole, concept.groups, collate)
-        examples.borrowed, examples.first = borrowed, items[0]
-        return examples
+        if key not in known:
+            known[key] = reader.read(concept, owner)
+        return known[key]
 
-    def _append(
-        self, key: Hashable, owner: str, items: list[Any], groups: Any, collate: Callable[[list[Any]], Any]
-    ) -> ExampleSet:
-        start = sum(examples.size for examples in self._sets.values())
-        if groups is None:
-            ids: list[Hashable] = [("row", start + index) for index in range(len(items))]
-        else:
-            ids = groups.tolist() if hasattr(groups, "tolist") else list(groups)
-            ids = [group.item() if hasattr(group, "item") else group for group in ids]
-            if len(ids) != len(items):
-                raise TCAVError(f"{owner} has {len(items)} examples but {len(ids)} `groups`. Give one id for each.")
-            if any(group is None or group != group for group in ids):
-                raise TCAVError(f"{owner} has a missing id in `groups`. Give every example a group.")
-        self._sets[key] = ExampleSet(owner, start, len(items), ids, items, collate)
-        return self._sets[key]
+    def negatives_of(name: str, source: Source | None) -> tuple[ExampleSet, ...]:
+        if source is None:
+            return ()
+        names = list(source) if isinstance(source, list | tuple) else [source]
+        if not any(isinstance(other, str) and other in sets for other in names):
+            return (read(as_concept(source), f"The negative set of {name!r}"),)
+        others = [other for other in sets if other != name]
+        for other in names:
+            if other not in others:
+                raise TCAVError(f"{other!r} cannot be a negative of {name!r}. {suggest(other, others)}")
+        return tuple(dict.fromkeys(sets[str(other)] for other in names))
+
+    given_pool = None if pool is None else read(as_concept(pool), "The `random` pool")
+    sets = {name: read(concept, f"Concept {name!r}") for name, concept in concepts.items()}
+    return Reference(given_pool, sets, {name: negatives_of(name, concepts[name].negatives) for name in sets})
+
+
+def collated(collate: Collate, items: list[Item], owner: str) -> Batch:
+    try:
+        return collate([copy_of(item) for item in items])  # A collate_fn may change its items.
+    except Exception as error:
+        raise TCAVError(
+            f"{owner} cannot be collated ({type(error).__name__}: {error}). Make its items like the "
+            "validation set's. Inputs of unequal length need a validation DataLoader whose collate_fn pads."
+        ) from error
+
+
+def _group_ids(groups: object, count: int, owner: str) -> tuple[Hashable, ...] | None:
+    if groups is None:
+        return None
+    ids = groups.tolist() if hasattr(groups, "tolist") else list(cast(Iterable[Hashable], groups))
+    ids = [group.item() if hasattr(group, "item") else group for group in ids]
+    if len(ids) != count:
+        raise TCAVError(f"{owner} has {count} examples but {len(ids)} `groups`. Give one id for each.")
+    if any(group is None or group != group for group in ids):
+        raise TCAVError(f"{owner} has a missing id in `groups`. Give every example a group.")
+    return tuple(ids)

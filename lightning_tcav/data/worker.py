@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import cast
@@ -56,7 +56,7 @@ def read_apart(reading: Reading, owner: str, limit: Callable[[Item], int]) -> li
         except Exception as error:
             worker_failure = error
     try:
-        twin = independent_copy(reading)
+        twin = replace(reading, dataset=independent_copy(reading.dataset), prepare=independent_copy(reading.prepare))
     except Exception as error:
         raise TCAVError(
             f"{owner} cannot be read without changing it ({worker_failure or error}). "

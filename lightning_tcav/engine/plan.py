@@ -1,190 +1,277 @@
 """Everything about a measurement that stays the same from one validation to the next."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
-from lightning_tcav.data.batches import extent, has_positions, labels_of, main_input, map_tensors
-from lightning_tcav.data.concept import corrected_name
-from lightning_tcav.data.conforming import complete
-from lightning_tcav.data.fingerprint import SKETCH_SIZE, fingerprint, sketch
-from lightning_tcav.data.reference import POOL_SIZE, ExampleSet, Reference
-from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.data import loaders
+from lightning_tcav.data.fields import Batch, Item, bytes_of, copy_of, describe, node_at
+from lightning_tcav.data.fingerprint import hashes
+from lightning_tcav.data.layout import BatchLayout, Rows
+from lightning_tcav.data.reference import ExampleReader, Reference, collated, read_reference
+from lightning_tcav.data.sources import Transform
+from lightning_tcav.data.validation import Collate, ValidationData
 from lightning_tcav.engine import memory
-from lightning_tcav.engine.feed import Feed, collated
 from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.runtime import Runtime
-from lightning_tcav.engine.selection import capped, subgroup_reader
+from lightning_tcav.engine.subgroups import subgroups_of
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.model.calling import ADAPTER_HINT, Answer, Caller
-from lightning_tcav.model.isolation import Isolation, is_sharded
+from lightning_tcav.model.isolation import Reset, isolated
+from lightning_tcav.model.lineage import StepRecorder
 from lightning_tcav.model.probe import Probe
-from lightning_tcav.model.spec import Survey
+from lightning_tcav.model.readers import AdapterReader, ForwardReader, Reader, Reading, StepReader, rehearse
+from lightning_tcav.model.route import find_route
+from lightning_tcav.model.spec import ModelSpec, Variation, explaining_failure, inspect_model
 from lightning_tcav.model.task import Task
-from lightning_tcav.stats.cavs import ConceptDesign
-from lightning_tcav.stats.resampling import plan_contrast, plan_random_concepts
 
-_SAMPLE_SIZE = 128  # Enough to tell the task and the inputs' range, when the pool is given.
+_VALIDATION = "The validation data"
+_LABELS_FROM_PASSES = 32  # How many labels to check at the start, where each takes a pass through the model.
 
 
-class Study:
-    """Reads the examples, surveys the model and plans the resampling. Bad configurations fail here."""
+@dataclass(frozen=True)
+class EvaluationPlan:
+    """Built by `build_plan`, where bad configurations fail. It holds for any weights of the model."""
 
-    def __init__(self, model: nn.Module, data: ValidationData, options: Options, runtime: Runtime) -> None:
-        self.model, self.data, self.options, self.runtime = model, data, options, runtime
-        self.sharded = is_sharded(model)
-        self.probe = Probe(Caller(model, options.forward, options.subgroups), runtime.precision)
-        self.subgroups_of = subgroup_reader(options.subgroups)
-        self._isolation = self.isolation()
-        with self._isolation():
-            sample = data.sample(POOL_SIZE if options.random is None else _SAMPLE_SIZE, options.seed)
-            # Reading comes before any model pass, since those of a sharded model are collectives too.
-            with runtime.ranks.together():
-                self.reference = Reference(options, data, list(sample))
-            with runtime.ranks.together():
-                self._plan(sample)
-            runtime.ranks.add_up([self._sketches])
-        self.passes = max(runtime.ranks.gather(len(self.feed.parts)))
-        self.fingerprints = dict(zip(self.reference.sets, map(fingerprint, self._sketches), strict=True))
+    model: nn.Module
+    options: Options
+    runtime: Runtime
+    spec: ModelSpec
+    task: Task
+    reference: Reference
+    layout: BatchLayout  # Of batches as the loader gives them.
+    collate: Collate
+    batch_size: int  # Of our own passes.
+    pair: Batch  # Two validation examples, for passes whose contents do not matter.
+    sample_hashes: Rows  # Of the validation items that it was planned on.
 
-    def isolation(self) -> Isolation:
-        return Isolation(self.model, self.runtime.device, self.options.seed)
+    @property
+    def reader(self) -> Reader:
+        return self.spec.template.reader
 
-    def batch_of(self, items: list[Any], examples: ExampleSet | None = None) -> Any:
-        """Validation items, or those of `examples`, as a batch on the device."""
-        examples = examples or ExampleSet("The validation data", 0, 0, [], [], self.data.collate)
-        return self.runtime.place(map_tensors(collated(examples, items), Tensor.clone))
+    @property
+    def reading(self) -> Reading:
+        return self.reader.reading
 
-    def check_widths(self, activations: Mapping[str, Tensor], owner: str) -> None:
-        for name, vectors in activations.items():
-            if vectors.shape[1] != self.survey.widths[name]:
-                raise TCAVError(
-                    f"{owner} gives {vectors.shape[1]:,} values per example at {name!r}, where other inputs gave "
-                    f"{self.survey.widths[name]:,}. Make the inputs one size, or pass pooling='token_mean' or "
-                    "'spatial_mean'. Padding is skipped given an attention_mask or an Embedding's padding_idx."
-                )
+    @property
+    def example_bytes(self) -> int:
+        return max(bytes_of(self.pair) // 2, 1)
 
-    def _plan(self, sample: list[Any]) -> None:
-        options, data, device = self.options, self.data, self.runtime.device
-        self.survey = Survey(self.model, self.probe, options, sample, self.batch_of)
-        self.batch_size = self.survey.cpu_batch_size if device.type == "cpu" else max(data.batch_size, 32)
-        self.task = Task(self.survey.answer.outputs, self._sample_labels(sample), self._class_names(), options.targets)
-        self.designs = self._designs()
-        self.needed_bytes = memory.needed_bytes(
-            self.survey.widths,
-            self.reference.size,
-            self.designs,
-            len(self.task.names),
-            self.survey.dtype.itemsize,
-            external=not isinstance(options.estimator, str),
+    @cached_property
+    def can_join_batches(self) -> bool:
+        """A collate_fn may sort a batch by length for an RNN, and two sorted batches do not make one."""
+        return self.collate is default_collate or not any(isinstance(part, nn.RNNBase) for part in self.model.modules())
+
+    @contextmanager
+    def probing(self) -> Iterator[Probe]:
+        """Access to the model that leaves no trace on it."""
+        with _isolated(self.model, self.options, self.runtime, self.collate) as reset:
+            yield self.spec.probe(reset)
+
+
+def build_plan(
+    model: nn.Module,
+    options: Options,
+    runtime: Runtime,
+    data: ValidationData,
+    delivered: Batch | None = None,
+    record: StepRecorder | None = None,
+) -> EvaluationPlan:
+    """Find the output and the labels, read the concepts, and choose the layers. It fails on all ranks or on none.
+
+    Args:
+        delivered: A batch that the loader has given, if there has been one.
+        record: A recording of the user's real step. Without one, the step is rehearsed.
+    """
+    with _isolated(model, options, runtime, data.collate) as reset:
+        sample = _shared_sample(data, delivered, options, runtime)
+        reader, seen_labels = _find_reader(model, options, runtime, _examples(sample, data, 2), record)
+        return _plan_for(model, options, runtime, data, sample, reader, reset, seen_labels=seen_labels)
+
+
+def replan(plan: EvaluationPlan, data: ValidationData, delivered: Batch | None) -> EvaluationPlan:
+    """Read the concepts again for validation data that has changed. They may share its transform."""
+    model, options, runtime = plan.model, plan.options, plan.runtime
+    with _isolated(model, options, runtime, data.collate) as reset:
+        sample = _shared_sample(data, delivered, options, runtime)
+        return _plan_for(model, options, runtime, data, sample, plan.reader, reset, earlier_task=plan.task)
+
+
+def read_labels(reading: Reading, batch: Batch, size: int) -> Tensor:
+    """The labels of a batch that has been through the transfer hooks, where they take no pass to find."""
+    return reading.as_labels(None if reading.label_path is None else node_at(batch, reading.label_path), size)
+
+
+@contextmanager
+def _isolated(model: nn.Module, options: Options, runtime: Runtime, collate: Collate) -> Iterator[Reset]:
+    with isolated(model, runtime.device, options.seed, others=[runtime.datamodule, collate]) as reset:
+        yield reset
+
+
+def _shared_sample(data: ValidationData, delivered: Batch | None, options: Options, runtime: Runtime) -> list[Item]:
+    """The same items on every rank, so that all make the same passes and reach the same plan."""
+    with runtime.ranks.together():
+        own = [copy_of(item) for item in data.sample(delivered, options.seed)]
+    sample = runtime.ranks.first(own or None)
+    if sample is None:
+        raise TCAVError("The validation data is empty. Give it at least one example.")
+    return sample
+
+
+def _examples(sample: list[Item], data: ValidationData, count: int) -> Batch:
+    """A batch of two or three examples. Both have the same ones, and so are padded alike."""
+    return collated(data.collate, [sample[0], sample[-1], sample[0]][:count], _VALIDATION)
+
+
+def _find_reader(
+    model: nn.Module, options: Options, runtime: Runtime, pair: Batch, record: StepRecorder | None
+) -> tuple[Reader, Tensor | None]:
+    """Also the labels that a real step made, if they would otherwise take more runs of it."""
+    ranks, step = runtime.ranks, runtime.step
+    if options.forward is None and step is not None:
+        is_recorded = any(ranks.gather(record is not None))
+        with ranks.together():
+            if is_recorded:
+                sighting = find_route(record, options.head) if record else None
+            else:
+                with runtime.precision():
+                    sighting = rehearse(model, step, copy_of(runtime.place(pair)), options.head)
+        if route := ranks.first(sighting.route if sighting else None):
+            reader, labels = StepReader(model, step, route, options.head), None
+            if sighting and is_recorded and route.labels_are_recoded:
+                labels = reader.reading.as_labels(sighting.labels, len(sighting.outputs))
+            return reader, ranks.first(labels)
+    if options.head is not None:
+        raise TCAVError("`head` chooses among a validation step's outputs, but no step runs the model. Use `forward=`.")
+    with ranks.together(), explaining_failure(), runtime.precision():
+        batch = copy_of(runtime.place(pair))
+        if options.forward is not None:
+            return AdapterReader.of(model, options.forward, batch), None
+        return ForwardReader.of(model, batch, ignored_key=options.subgroups), None
+
+
+def _plan_for(
+    model: nn.Module,
+    options: Options,
+    runtime: Runtime,
+    data: ValidationData,
+    sample: list[Item],
+    reader: Reader,
+    reset: Reset,
+    *,
+    seen_labels: Tensor | None = None,
+    earlier_task: Task | None = None,
+) -> EvaluationPlan:
+    roles, padding_id = reader.reading.roles, _padding_id(model)
+    with runtime.ranks.together():  # No model pass is in this block, since one may be a collective too.
+        _check_audits(options, data)
+        pair, triple = _examples(sample, data, 2), _examples(sample, data, 3)
+        placed = runtime.place(pair), runtime.place(triple)
+        layout = BatchLayout.of(pair, triple, roles, padding_id)
+        transform = options.transform or cast(Transform | None, data.attribute("transform"))
+        examples = ExampleReader(sample, data.collate, roles, layout, data.batch_size, transform, not earlier_task)
+        reference = read_reference(options.named, options.random, examples)
+        steps = range(0, len(sample), data.batch_size)
+        batches = [collated(data.collate, sample[start : start + data.batch_size], _VALIDATION) for start in steps]
+        if options.subgroups is not None:
+            subgroups_of(options.subgroups, placed[0], 2)
+
+    with runtime.ranks.together():
+        probe = Probe(reader, BatchLayout.of(*placed, roles, padding_id), runtime.precision, reset, layers={})
+        variations = _variations(reference, reader, layout, runtime)
+        spec = inspect_model(model, probe, placed, options.layer_names, options.pooling, variations)
+        task = earlier_task or Task.infer(
+            spec.output_width,
+            _sample_labels(batches, probe, runtime) if seen_labels is None else seen_labels,
+            reader.reading.family,
+            _class_names(model, data, reader.reading),
+            options.chosen_targets,
         )
-        if self.subgroups_of:
-            self.subgroups_of(self.batch_of(sample[:2]), len(sample[:2]))
-        self._check_examples(sample)
-        self.feed = Feed(self.reference, self.batch_size, self.runtime)
-        # After the feed, whose batches take their share of a CPU's free memory.
-        memory.check_fits(self.needed_bytes, self.runtime.work_device, self.survey.widths, self.reference.size)
-        self._sketches = self._sketch_sets()
-        if "examples" in options.audits:
-            _ = data.order  # Fails now if the loader shuffles.
-        self.chosen: NDArray[np.bool_] | None = None
-        if options.max_per_class is not None:
-            self.chosen = capped(data, options.max_per_class, options.seed, self._members)
+        plan = EvaluationPlan(
+            model,
+            options,
+            runtime,
+            spec,
+            task,
+            reference,
+            layout,
+            data.collate,
+            batch_size=spec.cpu_batch_size if runtime.device.type == "cpu" else data.batch_size,
+            pair=pair,
+            sample_hashes=torch.cat([hashes(batch, layout) for batch in batches]).numpy(),
+        )
+        _check_example_sizes(plan, spec.probe(reset))
+        memory.check_fits(memory.Job.of(spec, task, reference, options, data.size), runtime.work_device)
+    return plan
 
-    def _labels(self, batch: Any) -> Any:
-        return self.probe.run(batch).labels if self.survey.answer.labels_are_explicit else labels_of(batch)
 
-    def _members(self, batch: Any) -> Tensor:
-        batch = self.runtime.place(batch)
-        return self.task.members(self._labels(batch), self.survey.size_of(batch))
+def _check_audits(options: Options, data: ValidationData) -> None:
+    if "examples" in options.audits and loaders.is_indexed(data.loader) and loaders.fixed_order(data.loader) is None:
+        raise TCAVError(
+            "`audit` must know which example is which, but the validation loader shuffles. Build it with shuffle=False."
+        )
 
-    def _sample_labels(self, sample: list[Any]) -> Tensor | None:
-        answer: Answer = self.survey.answer
-        if not answer.labels_are_explicit:
-            if self.options.forward and has_positions(sample[0]) and len(sample[0]) > 2:
-                raise TCAVError("A batch has over two fields, so `forward` must return {'logits': ..., 'labels': ...}.")
-            if answer.labels is None and answer.outputs.shape[1] > 1:
-                raise TCAVError(
-                    f"Found no labels in the validation batches, which should be (x, y) or have a 'labels' key. "
-                    f"{ADAPTER_HINT} With 'labels': None, every example counts for every output."
-                )
-        if answer.labels is None:
-            return None
-        sample, step = sample[:_SAMPLE_SIZE], self.batch_size
-        labels = [self._labels(self.batch_of(sample[start : start + step])) for start in range(0, len(sample), step)]
-        try:
-            return torch.cat([torch.as_tensor(part) for part in labels]).reshape(len(sample), -1)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TCAVError(f"The labels are not numbers of one shape per example ({error}). {ADAPTER_HINT}") from error
 
-    def _class_names(self) -> Sequence[Any] | None:
-        if self.data.attribute("target_transform") is not None:  # Then labels no longer index `classes`.
-            return None
-        if (classes := self.data.attribute("classes")) is not None and hasattr(classes, "__len__"):
-            return list(classes)
-        for module in (self.model, *self.model.children()):
-            names = getattr(getattr(module, "config", None), "id2label", None)
-            if names and names.get(0) != "LABEL_0":
-                return [names[index] for index in sorted(names)]
+def _padding_id(model: nn.Module) -> int | None:
+    ids = {part.padding_idx for part in model.modules() if isinstance(part, nn.Embedding)} - {None}
+    return ids.pop() if len(ids) == 1 else None
+
+
+def _variations(reference: Reference, reader: Reader, layout: BatchLayout, runtime: Runtime) -> list[Variation]:
+    """One for each set of fields that some concept lacks and the model might read."""
+    lacking = {examples.borrowed: examples for examples in reference.sets}
+    reads_one_field = isinstance(reader, ForwardReader) and layout.inputs == ((0,),) and not runtime.has_transfer_hooks
+    return [
+        Variation(
+            (runtime.place(examples.variations[0]), runtime.place(examples.variations[1])),
+            f"{examples.owner} lacks the fields {', '.join(sorted(map(describe, fields)))} of validation items, and "
+            "the watched layers read at least one of them. Give its items every field, or watch earlier layers.",
+        )
+        for fields, examples in lacking.items()
+        if examples.variations and not reads_one_field
+    ]
+
+
+def _sample_labels(batches: Sequence[Batch], probe: Probe, runtime: Runtime) -> Tensor:
+    reading, found = probe.reader.reading, list[Tensor]()
+    for batch in map(runtime.place, batches):
+        size = probe.layout.size_of(batch)
+        if not reading.labels_need_a_pass:
+            found.append(read_labels(reading, batch, size))
+        elif sum(map(len, found)) < _LABELS_FROM_PASSES:
+            found.append(reading.as_labels(probe.labels(batch), size))
+    if len({labels.shape[1] for labels in found}) > 1:
+        raise TCAVError("The labels differ in shape from batch to batch. Pass `forward=` and return 'labels' from it.")
+    return torch.cat(found)
+
+
+def _class_names(model: nn.Module, data: ValidationData, reading: Reading) -> Sequence[object] | None:
+    """The dataset's names fit only labels that reach the loss as the dataset numbers them."""
+    if data.attribute("target_transform") is not None:
         return None
+    classes = data.attribute("classes")
+    is_recoded = reading.labels_need_a_pass and bool(reading.roles.labels)
+    if isinstance(classes, Sized) and not is_recoded:
+        return list(cast(Sequence[object], classes))
+    for module in (model, *model.children()):
+        names = getattr(getattr(module, "config", None), "id2label", None)
+        if names and names.get(0) != "LABEL_0":
+            return [names[index] for index in sorted(names)]
+    return None
 
-    def _designs(self) -> list[ConceptDesign]:
-        reference, options, device = self.reference, self.options, self.runtime.work_device
-        contrasts = {}
-        for name, examples in reference.concepts.items():
-            sets = [examples, *reference.negatives[name]]
-            groups = [group for part in sets for group in part.groups]
-            contrasts[name] = plan_contrast(name, [s.rows for s in sets], groups, options.draws, options.seed, device)
-        baselines = {
-            size: plan_random_concepts(reference.pool.rows, size, options.draws, options.seed, device)
-            for size in {contrast.size for contrast in contrasts.values()}
-        }
-        designs = []
-        for name, contrast in contrasts.items():
-            concept, baseline = options.named[name], baselines[contrast.size]
-            designs.append(ConceptDesign(name, contrast, baseline))
-            if concept.nuisance:
-                designs.append(
-                    ConceptDesign(corrected_name(name, concept), contrast, baseline, contrasts[concept.nuisance])
-                )
-        return designs
 
-    def _check_examples(self, sample: list[Any]) -> None:
-        """Run examples of the first few sizes, so that none fails after an epoch of training."""
-        flattens = any(layer.pooling == "flatten" for layer in self.probe.layers.values())
-        seen: set[int] = set()
-        for examples in self.reference.sets:
-            for item in examples.items if flattens else examples.items[:1]:
-                if (size := extent(main_input(item))) not in seen and len(seen) < 4:
-                    seen.add(size)
-                    self.check_widths(self.probe.activations(self.batch_of([item] * 2, examples)), examples.owner)
-        plain = self.options.forward is None and has_positions(sample[0]) and not isinstance(sample[0][0], Mapping)
-        borrowers = {frozenset(examples.borrowed): examples for examples in self.reference.sets if examples.borrowed}
-        for examples in () if plain else borrowers.values():
-            if examples.collate is self.data.collate:
-                self._check_borrowed_fields(examples, sample[:16])
-
-    def _check_borrowed_fields(self, examples: ExampleSet, donors: list[Any]) -> None:
-        """Fields that were filled in from a validation item must not reach the layers."""
-        outcomes = []
-        for likes in ([donors[0]] * len(donors), donors):
-            with self._isolation():  # Reseeds, for models that sample in eval mode.
-                items = [complete(examples.first, like, examples.owner, set()) for like in likes]
-                outcomes.append(torch.cat(list(self.probe.activations(self.batch_of(items)).values()), dim=1))
-        if not torch.allclose(outcomes[0], outcomes[1], rtol=1e-3, atol=1e-5, equal_nan=True):
-            raise TCAVError(
-                f"{examples.owner} lacks the fields {sorted(examples.borrowed, key=str)} of validation items, "
-                "and the model reads at least one of them. Give its items every field."
-            )
-
-    def _sketch_sets(self) -> Tensor:
-        sets, device = self.reference.sets, self.runtime.work_device
-        sketches = torch.zeros(len(sets), SKETCH_SIZE, dtype=torch.float64, device=device)
-        for examples, rows, batch in self.feed:
-            rows_sketch = sketch(batch, len(rows), self.probe.batch_axis, self.probe.mask(batch, None))
-            sketches[sets.index(examples)] += rows_sketch.to(device).double().sum(0)
-        return sketches
+def _check_example_sizes(plan: EvaluationPlan, probe: Probe) -> None:
+    """Run examples of the first few forms, so that none fails after an epoch of training."""
+    layout, seen = plan.layout, {plan.layout.form_of(plan.pair)}
+    for examples in plan.reference.sets:
+        for batch, _ in (examples.chunks[0], examples.chunks[-1]):
+            if layout.is_divisible and (form := layout.form_of(batch)) not in seen and len(seen) <= 4:
+                seen.add(form)
+                two = plan.runtime.place(layout.take(batch, np.zeros(2, dtype=np.int64)))
+                plan.spec.check_widths(probe.activations(two), examples.owner)

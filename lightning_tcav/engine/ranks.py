@@ -1,12 +1,15 @@
 """The processes that share an evaluation, over the process group that Lightning's strategy set up."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_tcav.errors import TCAVError
 
 T = TypeVar("T")
 
@@ -24,26 +27,32 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
-        if self.size > 1:
-            for tensor in tensors:
-                dist.all_reduce(tensor)
+    def first(self, value: T | None) -> T | None:
+        """The value of the first rank that has one."""
+        holders = self.gather(value is not None)
+        if self.size == 1 or not any(holders):
+            return value
+        parcel = [value]
+        dist.broadcast_object_list(parcel, holders.index(True))
+        return cast(T, parcel[0])
 
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        if self.size > 1 and tensor.numel():
-            dist.broadcast(tensor, source)
+    def merge(self, metric: Metric) -> None:
+        """Have torchmetrics merge a metric's state. `tcav()` is one rank alone, even inside a process group."""
+        metric.sync(distributed_available=lambda: self.size > 1)
+
+    def add_up(self, tensor: Tensor) -> None:
+        """In place, for activation matrices: merging them as a metric's state would take a copy for every rank."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Make a failure on one rank a failure on all, so that none waits at the next collective.
-
-        The block itself must hold no collective.
-        """
+        """Make a failure on one rank a failure on all, so that none waits at the next collective."""
         try:
             yield
         except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
+            self.gather((isinstance(error, TCAVError), f"{type(error).__name__}: {error}"))
             raise
-        for rank, failure in enumerate(self.gather("")):
+        for rank, (is_ours, failure) in enumerate(self.gather((False, ""))):
             if failure:
-                raise RuntimeError(f"rank {rank} failed with {failure}")
+                raise (TCAVError if is_ours else RuntimeError)(f"rank {rank} failed with {failure}")

@@ -1,54 +1,51 @@
-"""Which validation examples are scored under a cap, and which subgroup each belongs to."""
+"""The seeded choice of validation examples for the pool and for scoring.
 
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+Each example gets a random key from its own contents and the seed, and those with the lowest keys are chosen. So
+the choice does not depend on the order, the batches or the number of ranks, and an example that is not among the
+lowest so far can be dropped at once.
+"""
 
 import numpy as np
-import torch
+import pandas as pd
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lightning_tcav.data import loaders
-from lightning_tcav.data.validation import ValidationData
-from lightning_tcav.errors import TCAVError
+from lightning_tcav.data.layout import Rows
+
+POOL_SIZE = 500
+MIN_PER_CLASS = 10
+Keys = NDArray[np.uint64]
+Chosen = NDArray[np.bool_]
 
 
-def capped(data: ValidationData, cap: int, seed: int, members_of: Callable[[Any], Tensor]) -> NDArray[np.bool_]:
-    """For each dataset index, whether it is in a uniform draw of at most `cap` examples per target.
+def keys_of(hashes: Rows, seed: int) -> Keys:
+    """Equal examples get different keys, or a common one would crowd out all the others."""
+    repeats = pd.Series(hashes).groupby(hashes).cumcount().to_numpy()
+    return _scramble(_scramble(hashes.view(np.uint64) + np.uint64(seed)) + repeats.astype(np.uint64))
 
-    It reads the validation set once. Choosing by index makes every rank agree, and lets later validations
-    skip examples without asking the device for their labels.
+
+def lowest(keys: Keys, count: int) -> Rows:
+    """The examples with the lowest keys, in the order of those."""
+    return np.argsort(keys, kind="stable")[:count]
+
+
+def lowest_per_stratum(keys: Keys, examples: Rows, strata: Rows, cap: int | None, total: int | None = None) -> Chosen:
+    """Choose, from each stratum, the `cap` examples with the lowest keys. An example may be in several.
+
+    Args:
+        examples, strata: Pairs of an example and a stratum that it is in.
+        total: If given, the cap is the largest that chooses no more than this, but `MIN_PER_CLASS` at least.
     """
-    if data.order is None:
-        raise TCAVError("`max_per_class` needs a dataset with indices. For a stream, use `limit_val_batches`.")
-    indices = np.asarray(loaders.population(data.loader))
-    targets: list[list[int]] = []
-    for batch in loaders.in_order(data.loader, data.batch_size):
-        targets += [np.flatnonzero(row).tolist() for row in members_of(batch).cpu().numpy()]
-    chosen, taken = np.zeros(indices.max() + 1, dtype=bool), Counter[int]()
-    frequency = Counter(target for row in targets for target in row)
-    shuffled = np.random.default_rng([seed, 7]).permutation(len(indices))
-    # With several labels each, examples of common targets must not use up a rare one's chance.
-    for position in sorted(shuffled, key=lambda i: min((frequency[target] for target in targets[i]), default=0)):
-        if any(taken[target] < cap for target in targets[position]):
-            chosen[indices[position]] = True
-            taken.update(targets[position])
+    order = np.lexsort((keys[examples], strata))
+    place = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
+    if total is not None and total < len(place):
+        cap = max(int(np.partition(place, total)[total]), MIN_PER_CLASS)
+    chosen = np.zeros(len(keys), dtype=bool)
+    chosen[examples[order if cap is None else order[place < cap]]] = True
     return chosen
 
 
-def subgroup_reader(field: Any) -> Callable[[Any, int], NDArray[np.str_]] | None:
-    """A function from a batch and its size to each example's subgroup."""
-
-    def read(batch: Any, size: int) -> NDArray[np.str_]:
-        try:
-            values = field(batch) if callable(field) else batch[field]
-        except (LookupError, TypeError) as error:
-            fields = list(batch) if hasattr(batch, "keys") else list(range(len(batch)))
-            raise TCAVError(f"`subgroups` failed on a batch ({error!r}). Its fields are {fields}.") from error
-        names = np.array(values.tolist() if torch.is_tensor(values) else values).astype(str)
-        if names.size != size:
-            raise TCAVError(f"`subgroups` gave {names.size} values for {size} examples. Name a field with one each.")
-        return names.reshape(size)
-
-    return None if field is None else read
+def _scramble(values: Keys) -> Keys:
+    """SplitMix64's finaliser: close inputs give unrelated outputs."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

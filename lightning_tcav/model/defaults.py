@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from lightning_tcav.model.hooks import Site, plain_name
+from lightning_tcav.compat.torch import plain_name
+from lightning_tcav.model.hooks import Site
 
 _LINEAR_STEPS = re.compile(
     r"(Add|Addmm|Mm|Bmm|Mv|Linear|Convolution|Mul|Div|Sub|Neg|Mean|Sum|(Adaptive)?AvgPool\dD|\w*BatchNorm\w*|"

@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from lightning_tcav.compat.torch import plain_name
+from lightning_tcav.data.fields import fields_of, map_fields
 from lightning_tcav.errors import TCAVError, suggest
 
 Value = Tensor | PackedSequence
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,6 @@ class Site:
     name: str
     module: nn.Module
     position: int = 0
-
-
-def plain_name(name: str) -> str:
-    """A dotted name without the parts that compilation and checkpointing wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def find_sites(model: nn.Module, names: Iterable[str]) -> list[Site]:
@@ -49,13 +43,15 @@ def find_sites(model: nn.Module, names: Iterable[str]) -> list[Site]:
 def hooked(sites: Iterable[Site], visit: Callable[[str, Value], Value | None]) -> Iterator[None]:
     """Call `visit(name, value)` at each site. What it returns replaces the value."""
 
-    def hook(site: Site, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        parts, structure = tree_flatten(output, is_leaf=lambda part: isinstance(part, PackedSequence))
-        slots = [index for index, part in enumerate(parts) if isinstance(part, Value)]
-        if site.position >= len(slots) or (new := visit(site.name, parts[slots[site.position]])) is None:
+    def hook(site: Site, _module: nn.Module, _inputs: object, output: object) -> object:
+        fields = fields_of(output, whole=(PackedSequence,))
+        values = [(path, field) for path, field in fields.items() if isinstance(field, Tensor | PackedSequence)]
+        if site.position >= len(values):
             return None
-        parts[slots[site.position]] = new
-        return tree_unflatten(parts, structure)
+        wanted, value = values[site.position]
+        if (new := visit(site.name, value)) is None:
+            return None
+        return map_fields(output, lambda path, field: new if path == wanted else field, whole=(PackedSequence,))
 
     with ExitStack() as stack:
         for site in sites:

@@ -1,95 +1,108 @@
-"""The three kinds of model pass: activations, gradients, and outputs after a change. Run them in `Isolation`."""
+"""The three kinds of model pass: activations, gradients, and outputs after a change."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.batches import map_tensors
+from lightning_tcav.compat.torch import without_reentrant_checkpointing
+from lightning_tcav.data.fields import Batch, copy_of, map_tensors
+from lightning_tcav.data.layout import BatchLayout
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.model.calling import Answer, Caller
 from lightning_tcav.model.hooks import Site, Value, data_of, hooked, with_data
-from lightning_tcav.model.isolation import CloneInferenceTensors
+from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
 from lightning_tcav.model.pooling import Layer
+from lightning_tcav.model.readers import ModelOutput, Reader
 
 # Lifts fp16 gradients clear of underflow. A power of two changes no bit in other formats.
 _GRADIENT_SCALE = 256.0
+Precision = Callable[[], AbstractContextManager[object]]
+T = TypeVar("T")
 
 
-class _DeepEnough(BaseException):
-    """Ends a forward pass early. Not an `Exception`, so that no handler in a model swallows it."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class Trace:
     """A forward pass that can be differentiated at the hooked sites."""
 
-    answer: Answer
+    outputs: Tensor
     mask: Tensor | None
     offsets: dict[str, Tensor]
     values: dict[str, Value]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Probe:
-    """Access to a model's layers. `survey` fills in how this model must be handled."""
+    """Access to a model's layers, for batches that are on its device. It lives within one `isolated` block."""
 
-    caller: Caller
-    precision: Callable[[], AbstractContextManager[Any]]
-    layers: dict[str, Layer] = field(default_factory=dict)
-    batch_axis: int | None = 0
+    reader: Reader
+    layout: BatchLayout
+    precision: Precision
+    reset: Reset
+    layers: Mapping[str, Layer]
     stops_early: bool = False
     channels_last: bool = False
-    has_inference_caches: bool = False
 
     @property
     def sites(self) -> list[Site]:
         return [layer.site for layer in self.layers.values()]
 
-    def run(self, batch: Any) -> Answer:
-        def fresh(tensor: Tensor) -> Tensor:  # A copy, since a model may change its input in place.
-            is_picture = self.channels_last and tensor.ndim == 4 and tensor.is_floating_point()
-            return tensor.clone(memory_format=torch.channels_last if is_picture else torch.preserve_format)
+    def run(self, batch: Batch) -> ModelOutput:
+        return self.visit(batch, (), lambda *_: None)
 
+    def labels(self, batch: Batch) -> object:
+        """For labels that only a run of the user's code gives."""
+        self.reset()
         with self.precision():
-            return self.caller(map_tensors(batch, fresh))
+            return self.reader.labels(copy_of(batch))
 
-    def mask(self, batch: Any, answer: Answer | None) -> Tensor | None:
-        if answer is not None and answer.mask is not None:
-            return answer.mask
-        return self.caller.mask(batch, self.batch_axis)
+    def visit(self, batch: Batch, sites: Sequence[Site], visit: Callable[[str, Value], Value | None]) -> ModelOutput:
+        """One pass, calling `visit(name, value)` at each site."""
 
-    def activations(self, batch: Any) -> dict[str, Tensor]:
+        def attempt() -> ModelOutput:
+            self.reset()
+            with hooked(sites, visit):
+                return self._call(batch)
+
+        return _despite_inference_tensors(attempt)
+
+    def mask(self, batch: Batch, output: ModelOutput | None) -> Tensor | None:
+        return self.layout.mask(batch) if output is None or output.mask is None else output.mask
+
+    def activations(self, batch: Batch) -> dict[str, Tensor]:
         values: dict[str, Value] = {}
 
         def keep(name: str, value: Value) -> None:
-            if self.stops_early and len(values) + 1 == len(self.layers):
-                values[name] = value
+            values[name] = value
+            if self.stops_early and len(values) == len(self.layers):
                 raise _DeepEnough
             values[name] = with_data(value, data_of(value).clone())  # An in-place ReLU may follow.
 
-        answer = None
-        with hooked(self.sites, keep), suppress(_DeepEnough):
-            answer = self.run(batch)
+        output = None
+        with suppress(_DeepEnough):
+            output = self.visit(batch, self.sites, keep)
         _check_once(self.sites, list(values))
-        return self.pool(values, self.mask(batch, answer))
+        return self.pool(values, self.mask(batch, output))
 
-    def pool(self, values: dict[str, Value], mask: Tensor | None) -> dict[str, Tensor]:
+    def pool(self, values: Mapping[str, Value], mask: Tensor | None) -> dict[str, Tensor]:
         return {name: layer.activations(values[name], mask) for name, layer in self.layers.items()}
 
     @contextmanager
-    def trace(self, batch: Any, sites: Sequence[Site] | None = None) -> Iterator[Trace]:
+    def trace(self, batch: Batch, sites: Sequence[Site] | None = None) -> Iterator[Trace]:
         """Add a zero at each site to differentiate by, which is right even if an in-place step follows."""
         sites = self.sites if sites is None else sites
         offsets: dict[str, Tensor] = {}
         values: dict[str, Value] = {}
         calls: list[str] = []
+        modes = ExitStack()
 
         def tap(name: str, value: Value) -> Value:
-            torch.set_grad_enabled(True)  # A frozen backbone may run under the model's own `no_grad`.
+            # The step, or a frozen backbone, may run under its own `inference_mode` or `no_grad`.
+            if torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(False))
+            torch.set_grad_enabled(True)
             data = data_of(value)
             calls.append(name)
             if name not in offsets:
@@ -97,27 +110,22 @@ class Probe:
                 values[name] = with_data(value, data.detach())
             return with_data(value, data + offsets[name])
 
-        def forward() -> Answer:
+        def attempt() -> ModelOutput:
             for record in (offsets, values, calls):
                 record.clear()
-            with torch.enable_grad(), CloneInferenceTensors() if self.has_inference_caches else nullcontext():
-                return self.run(batch)
+            self.reset()
+            # The outermost guard turns gradients on and, on the way out, puts back whatever `tap` changed.
+            with torch.inference_mode(False), modes, hooked(sites, tap), without_reentrant_checkpointing():
+                return self._call(batch)
 
-        # The hooks outlast the forward pass, because activation checkpointing repeats it during backward.
-        with hooked(sites, tap):
-            try:
-                answer = forward()
-            except RuntimeError as error:
-                if self.has_inference_caches or "inference tensor" not in str(error).lower():
-                    raise
-                self.has_inference_caches = True
-                answer = forward()
-            _check_once(sites, calls)
-            yield Trace(answer, self.mask(batch, answer), offsets, values)
+        output = _despite_inference_tensors(attempt)
+        _check_once(sites, calls)
+        with hooked(sites, tap):  # Activation checkpointing repeats parts of the pass during backward.
+            yield Trace(output.outputs, self.mask(batch, output), offsets, values)
 
     def gradients(self, trace: Trace, weights: Tensor, *, again: bool = False) -> dict[str, Tensor]:
         """Pooled gradients of `(weights * outputs).sum()`, in which each example has its own row."""
-        outputs = trace.answer.outputs
+        outputs = trace.outputs
         offsets = [trace.offsets[name] for name in self.layers]
         found: Sequence[Tensor | None] = [None] * len(offsets)
         if outputs.requires_grad:
@@ -135,15 +143,40 @@ class Probe:
             pooled[name] = layer.gradients(with_data(trace.values[name], gradient), trace.mask) / scale
         return pooled
 
-    def outputs_after(self, batch: Any, name: str, step: Tensor, mask: Tensor | None) -> Tensor:
+    def outputs_after(self, batch: Batch, name: str, step: Tensor, mask: Tensor | None) -> Tensor:
         """The model's outputs once each example's pooled activations at `name` have moved by `step`."""
         layer = self.layers[name]
 
         def move(_name: str, value: Value) -> Value:
             return with_data(value, data_of(value) + layer.spread(step, value, mask))
 
-        with hooked([layer.site], move):
-            return self.run(batch).outputs
+        return self.visit(batch, [layer.site], move).outputs.detach()
+
+    def _call(self, batch: Batch) -> ModelOutput:
+        batch = copy_of(batch)  # The step or the model may change it in place.
+        if self.channels_last:
+            batch = map_tensors(batch, _channels_last)
+        with self.precision():
+            return self.reader.outputs(batch)
+
+
+class _DeepEnough(BaseException):
+    """Ends a pass at the deepest layer. Not an `Exception`, so that no handler in a model swallows it."""
+
+
+def _despite_inference_tensors(attempt: Callable[[], T]) -> T:
+    try:
+        return attempt()
+    except RuntimeError as error:
+        if "inference tensor" not in str(error).lower():
+            raise
+    with CloneInferenceTensors():  # It slows every operation, so it is not the first try.
+        return attempt()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    is_picture = tensor.ndim == 4 and tensor.is_floating_point()
+    return tensor.to(memory_format=torch.channels_last) if is_picture else tensor
 
 
 def _check_once(sites: Sequence[Site], calls: list[str]) -> None:
@@ -159,6 +192,6 @@ def call_count_error(name: str, count: int) -> TCAVError:
             "Name the block that contains it."
         )
     return TCAVError(
-        f"The layer {name!r} is never called in the forward pass, or returns no such tensor. "
+        f"The layer {name!r} is never called on the way to the output, or returns no such tensor. "
         "Name the block that uses it, or one member if it is a list of blocks."
     )

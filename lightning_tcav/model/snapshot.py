@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import is_
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -28,13 +29,13 @@ def preserved(model: nn.Module, others: Sequence[object] = (), skip: Collection[
     these objects and in the user's own objects that they or the model's methods refer to.
 
     Args:
-        skip: The ids of containers to leave alone.
+        skip: The ids of containers and tensors to leave alone.
     """
     own = list(reachable([model, type(model)], stop_at=(Dataset,)))
     things = {id(thing): thing for thing in (*own, *reachable([*others, *(t for t in own if isinstance(t, Dataset))]))}
-    undos = [undo for key, thing in things.items() if key not in skip and (undo := _undo_for(thing))]
-    tensors = [thing for thing in things.values() if _is_plain_tensor(thing)]
-    originals = [(tensor, tensor.data) for tensor in tensors if isinstance(tensor, Tensor)]
+    guarded = [thing for key, thing in things.items() if key not in skip]
+    undos = [undo for thing in guarded if (undo := _undo_for(thing))]
+    originals = [(thing, thing.data) for thing in guarded if _is_plain_tensor(thing)]
     copied = _worth_copying(model, own, [tensor for tensor, _ in originals])
     working = [(tensor, data, data.clone() if id(tensor) in copied else data) for tensor, data in originals]
 
@@ -57,7 +58,7 @@ def preserved(model: nn.Module, others: Sequence[object] = (), skip: Collection[
             tensor.data = original
 
 
-def _is_plain_tensor(thing: object) -> bool:
+def _is_plain_tensor(thing: object) -> TypeGuard[Tensor]:
     """Inference tensors need no guard, since they cannot be changed outside inference mode."""
     return (
         isinstance(thing, Tensor)

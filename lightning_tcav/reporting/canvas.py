@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,7 +20,7 @@ def pixels(figure: Figure) -> NDArray[np.uint8]:
     return np.array(canvas.buffer_rgba())[..., :3]
 
 
-def label(name: Any, lead: str = "", limit: int = 28) -> str:
+def label(name: object, lead: str = "", limit: int = 28) -> str:
     """A user's text, shortened, and kept from being read as mathematics."""
     text = " ".join(str(name).split())
     return lead + (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
@@ -43,7 +42,7 @@ def grid(
     right: float = 1.9,
     gap: float = 0.65,
     across: float = 0.6,
-) -> tuple[Figure, NDArray[Any]]:
+) -> tuple[Figure, np.ndarray]:
     """Panels of `size` inches. Margins are fixed, since a layout engine would double the drawing time."""
     width = left + columns * (size[0] + across) - across + right
     height = _TOP + rows * (size[1] + gap) - 0.1
@@ -59,7 +58,7 @@ def grid(
     return figure, axes
 
 
-def legend(ax: Axes, sources: Sequence[Axes] | NDArray[Any]) -> None:
+def legend(ax: Axes, sources: Sequence[Axes] | np.ndarray) -> None:
     entries = {text: line for source in sources for line, text in zip(*source.get_legend_handles_labels(), strict=True)}
     ax.legend(
         entries.values(),

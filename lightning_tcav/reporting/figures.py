@@ -3,7 +3,6 @@
 import base64
 import io
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -95,8 +94,8 @@ def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
             )
             ax.text(x, y, text, ha="center", va="center", size=8, color=colour, weight=weight)
         image = ax.imshow(effects, cmap="RdBu_r", vmin=-_EFFECT_RANGE, vmax=_EFFECT_RANGE, aspect="auto")
-        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if slanted else {}
-        ax.set_xticks(range(len(targets)), [label(target) for target in targets], **slant)
+        angle, side = (35, "right") if slanted else (0, "center")
+        ax.set_xticks(range(len(targets)), [label(target) for target in targets], rotation=angle, ha=side)
         ax.set_yticks(range(len(concepts)), [label(concept) for concept in concepts])
         ax.set_title(label(name, limit=50), size=9, y=1)
         bar = ax.inset_axes((1.03, 0, 0.03, 1))
@@ -140,9 +139,14 @@ def plot_cavs(history: History) -> Figure:
     for layer, (upper, lower) in zip(layers, axes.T, strict=True):
         for concept, colour in zip(concepts, COLOURS, strict=False):
             rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer)]
-            style: dict[str, Any] = {"color": colour, "marker": "o", "ms": 2.5}
-            upper.plot(rows["step"], rows["cav_accuracy"], label=label(concept, " "), **style)
-            lower.plot(rows["step"], [turns.get((at, concept, layer), np.nan) for at in rows["position"]], **style)
+            upper.plot(rows["step"], rows["cav_accuracy"], "o-", color=colour, ms=2.5, label=label(concept, " "))
+            lower.plot(
+                rows["step"],
+                [turns.get((at, concept, layer), np.nan) for at in rows["position"]],
+                "o-",
+                color=colour,
+                ms=2.5,
+            )
         upper.axhline(0.5, color="0.25", ls="--", lw=1)
         upper.set_title(label(layer, limit=36), size=9, y=1)
         upper.set_ylim(0.3, 1.03)
@@ -272,7 +276,7 @@ def _title(text: str, frame: pd.DataFrame) -> str:
     return text + f"; {MAX_CONCEPTS} strongest concepts" * (frame["concept"].nunique() > MAX_CONCEPTS)
 
 
-def _strongest(frame: pd.DataFrame, key: str, limit: int) -> list[Any]:
+def _strongest(frame: pd.DataFrame, key: str, limit: int) -> list[str]:
     """At most `limit` values of `key`, those with the largest effects, in the table's own order."""
     sizes = frame["effect"].abs().groupby(frame[key], sort=False).max().fillna(-1)
     kept = set(sizes.nlargest(limit).index)

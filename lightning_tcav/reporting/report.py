@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
 
 import pandas as pd
 from jinja2 import Environment
@@ -62,8 +61,8 @@ def write_report(subject: TCAVResult | Sequence[TCAVResult] | Comparison, path: 
     storage.write_atomically(path, page.encode())
 
 
-def _audits(result: TCAVResult) -> dict[str, Any]:
-    tables, parts = result.tables, dict[str, Any]()
+def _audits(result: TCAVResult) -> dict[str, object]:
+    tables, parts = result.tables, dict[str, object]()
     if len(cosines := tables["cosines"]):
         shown = cosines.sort_values("cosine", key=abs, ascending=False).head(30)
         parts["cosines"] = _table(
@@ -86,7 +85,7 @@ def _audits(result: TCAVResult) -> dict[str, Any]:
     return parts
 
 
-def _table(frame: pd.DataFrame, total: int = 0) -> dict[str, Any]:
+def _table(frame: pd.DataFrame, total: int = 0) -> dict[str, object]:
     return {"columns": list(frame.columns), "rows": frame.to_numpy(dtype=object).tolist(), "total": total}
 
 

@@ -1,9 +1,8 @@
 """Telling a real change of reliance from the noise of retraining. Importing this does not import torch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ import pandas as pd
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import display
 from lightning_tcav.results.result import KEYS, Stored, TCAVResult, as_result
+from lightning_tcav.results.storage import Json
 
 TOLERANCE = 0.9
 LEADING_SHARE = 0.8
@@ -41,7 +41,7 @@ class Comparison:
         table = self._table[self._table["regressed"]] if self.regressed else self._table
         table = table.sort_values("change", key=np.abs, ascending=False, kind="stable").head(limit)
 
-        def move(row: Mapping[str, Any], name: str, form: str) -> str:
+        def move(row: Json, name: str, form: str) -> str:
             return " -> ".join(display.number(row[f"{name}_{side}"], form) for side in ("baseline", "candidate"))
 
         return pd.DataFrame(
@@ -143,7 +143,7 @@ def _unmatched(rows: pd.DataFrame, effect: pd.Series, other: pd.Series, toleranc
     return leading & (np.arcsinh(sign * effect) - np.arcsinh(matched) > tolerance)
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any], targets_dropped: bool) -> Iterator[str]:
+def _differences(old: Json, new: Json, targets_dropped: bool) -> Iterator[str]:
     settings = [(name, old[name], new[name]) for name in _SETTINGS]
     settings += [("layers", sorted(old["layers"]), sorted(new["layers"]))]
     settings += [(f"pooling at {name!r}", how, new["pooling"].get(name, how)) for name, how in old["pooling"].items()]

@@ -1,11 +1,10 @@
 """Tables for people to read, in a terminal or a notebook."""
 
 import html
-from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 
+from lightning_tcav.results.storage import Json
 from lightning_tcav.stats import status
 
 MAX_ROWS = 60
@@ -61,7 +60,7 @@ def text(frame: pd.DataFrame) -> str:
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
-def heading(provenance: Mapping[str, Any]) -> str:
+def heading(provenance: Json) -> str:
     where = "" if provenance.get("step") is None else f" at step {provenance['step']}"
     if "error" in provenance:
         return f"TCAV result{where} is missing: {provenance['error']}"
@@ -71,31 +70,33 @@ def heading(provenance: Mapping[str, Any]) -> str:
     )
 
 
-def facts(provenance: Mapping[str, Any]) -> dict[str, str]:
+def facts(provenance: Json) -> dict[str, str]:
     """What was measured, in words."""
 
-    def concept(name: str, record: Mapping[str, Any]) -> str:
+    def concept(name: str, record: Json) -> str:
         against = sum(part["count"] for part in record.get("negatives", ()))
         return f"{name} ({record['examples']['count']} examples{f', against {against} of its own' * bool(against)})"
 
+    scored = provenance.get("scored", provenance["validation"]["count"])
     return {
         "Concepts": "; ".join(concept(*item) for item in provenance["concepts"].items()),
         "Layers": "; ".join(f"{layer} ({pooling})" for layer, pooling in provenance["pooling"].items()),
         "Output": f"{provenance['output']['task']}, {provenance['output']['outputs']} wide",
-        "Examples": f"{provenance['validation']['count']:,} scored, {provenance['pool']['count']:,} in the pool",
+        "Read": provenance.get("read", "the output of `forward`"),
+        "Examples": f"{scored:,} scored, {provenance['pool']['count']:,} in the pool",
         "CAVs": f"{provenance['estimator']}, {provenance['draws']} draws, seed {provenance['seed']}",
         "Test": f"{provenance['test']}, at 0.05, adjusted over the table",
         "Versions": ", ".join(f"{name} {version}" for name, version in provenance["versions"].items()),
     }
 
 
-def result_text(scores: pd.DataFrame, provenance: Mapping[str, Any]) -> str:
+def result_text(scores: pd.DataFrame, provenance: Json) -> str:
     if scores.empty:
         return heading(provenance)
     return "\n".join([heading(provenance), text(readable(strongest(scores, MAX_ROWS))), _footer(scores)])
 
 
-def result_html(scores: pd.DataFrame, provenance: Mapping[str, Any]) -> str:
+def result_html(scores: pd.DataFrame, provenance: Json) -> str:
     table = "" if scores.empty else readable(strongest(scores, MAX_ROWS)).to_html(index=False, border=0)
     parts = f"<p>{html.escape(heading(provenance))}</p>{table}<p>{html.escape(_footer(scores))}</p>"
     return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'  # Or a notebook typesets `$x$`.
@@ -106,7 +107,7 @@ def _footer(scores: pd.DataFrame) -> str:
     return cut * (len(scores) > MAX_ROWS) + LEGEND
 
 
-def _note(row: Mapping[str, Any]) -> str:
+def _note(row: Json) -> str:
     notes = [] if row["status"] == status.OK else [row["status"]]
     if row["status"] in (status.CONFLICT, status.CONSTANT_GRADIENT) and not row["learnable"]:
         notes.append(status.NOT_LEARNABLE)

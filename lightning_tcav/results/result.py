@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.results import display, storage
+from lightning_tcav.results.storage import Json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,7 +45,7 @@ _REQUESTS = {
 
 class Histogram(NamedTuple):
     centres: NDArray[np.float64]
-    counts: Mapping[Any, NDArray[np.int32]]  # By target.
+    counts: Mapping[int | str, NDArray[np.int32]]  # By target.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,12 +60,12 @@ class TCAVResult:
     """
 
     tables: Mapping[str, pd.DataFrame]
-    provenance: Mapping[str, Any]
+    provenance: Json
     cavs: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)
     histograms: Mapping[tuple[str, str], Histogram] = field(default_factory=dict)
 
     @classmethod
-    def failed(cls, error: str, **context: Any) -> TCAVResult:
+    def failed(cls, error: str, **context: object) -> TCAVResult:
         """Stands in a history for a validation that could not be measured."""
         return cls({"scores": pd.DataFrame(columns=COLUMNS)}, {"error": error, **context})
 

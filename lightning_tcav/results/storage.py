@@ -22,11 +22,12 @@ _PROVENANCE = {
     *("layers", "pooling", "output", "targets", "estimator", "draws", "test", "seed", "max_per_class"),
     *("concepts", "pool", "validation", "versions"),
 }
+Json = Mapping[str, Any]  # A provenance or a row as it is stored. Its keys depend on the format version.
 Tables = Mapping[str, pd.DataFrame]
 FilePath = str | os.PathLike[str]
 
 
-def dumps(tables: Tables, provenance: Mapping[str, Any]) -> str:
+def dumps(tables: Tables, provenance: Json) -> str:
     """JSON with one line per setting and per row, so that a diff shows just what moved."""
     encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
@@ -49,7 +50,7 @@ def dumps(tables: Tables, provenance: Mapping[str, Any]) -> str:
     return block(head, "", "{}") + "\n"
 
 
-def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, dict[str, Any]]:
+def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, Json]:
     try:
         document = json.loads(text)
     except ValueError as error:
@@ -77,13 +78,16 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, dic
     return tables, provenance
 
 
-def read(path: FilePath, columns: Sequence[str]) -> tuple[Tables, dict[str, Any]]:
+def read(path: FilePath, columns: Sequence[str]) -> tuple[Tables, Json]:
     return loads(Path(path).read_bytes(), repr(os.fspath(path)), columns)
 
 
-def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+def records(frame: pd.DataFrame) -> list[Json]:
     """Rows of plain values, with `None` for NaN."""
-    columns = [[None if value != value else value for value in frame[name].tolist()] for name in frame.columns]
+    columns = [
+        [None if value != value or value in (math.inf, -math.inf) else value for value in frame[name].tolist()]
+        for name in frame.columns
+    ]
     names = list(frame.columns)
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -91,19 +95,19 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
 def to_csv(frame: pd.DataFrame) -> str:
     """CSV in which a name such as `=1+1` stays text in a spreadsheet."""
 
-    def defuse(cell: Any) -> Any:
+    def defuse(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
     texts = {name: frame[name].map(defuse) for name in frame.select_dtypes(exclude=["number", "bool"])}
     return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
 
 
-def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[Any]]) -> None:
+def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[np.floating]]) -> None:
     np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=VERSION)
     write_atomically(path, buffer.getvalue())
 
 
-def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[Any]]:
+def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[np.floating]]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             if archive["version"] != VERSION:
@@ -129,7 +133,7 @@ def write_atomically(path: FilePath, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _check_provenance(provenance: Mapping[str, Any]) -> None:
+def _check_provenance(provenance: Json) -> None:
     if absent := _PROVENANCE - provenance.keys():
         raise KeyError(*absent)
     marks = [provenance["pool"], provenance["validation"]]
@@ -138,5 +142,5 @@ def _check_provenance(provenance: Mapping[str, Any]) -> None:
         raise ValueError("a fingerprint is not finite")
 
 
-def _frame(columns: list[str], rows: list[dict[str, Any]]) -> pd.DataFrame:
+def _frame(columns: list[str], rows: list[Json]) -> pd.DataFrame:
     return pd.DataFrame({name: [np.nan if row[name] is None else row[name] for row in rows] for name in columns})

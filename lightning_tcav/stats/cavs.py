@@ -1,7 +1,7 @@
 """All the CAVs of one layer, and the sensitivities along them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 from lightning_tcav.stats import estimators
 from lightning_tcav.stats.activations import ActivationMatrix, Erasure
 from lightning_tcav.stats.estimators import Kernel
+from lightning_tcav.stats.external import Classifier
 from lightning_tcav.stats.resampling import Contrast, Fits
 
-# Takes activations and a row of signed weights; returns a vector that points to the concept's side.
-Classifier = Callable[[Tensor, Tensor], Tensor]
 _BATCH_VALUES = 2**24
 
 

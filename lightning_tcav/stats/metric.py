@@ -1,7 +1,5 @@
 """The TCAV score as a streaming metric."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -38,7 +36,7 @@ class TCAVScore(Metric):
     zero: Tensor
     non_finite: Tensor
 
-    def __init__(self, num_classes: int, num_cavs: int = 1, **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, num_cavs: int = 1, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.num_classes, self.num_cavs = num_classes, num_cavs
         for name in ("count", "zero", "non_finite"):
@@ -73,5 +71,8 @@ class TCAVScore(Metric):
 
     def compute(self) -> Tensor:
         """The scores, of shape `(num_classes, num_cavs)`."""
+        return self.shares()
+
+    def shares(self) -> Tensor:
         measured = (self.zero < self.count) & (self.non_finite == 0)
         return (self.positive.double() / self.count[:, None]).where(measured[:, None], torch.nan)

@@ -4,11 +4,9 @@ import math
 import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 BOOTSTRAPS = 100
@@ -18,7 +16,7 @@ MIN_EXAMPLES = 5
 MIN_GROUPS = 3
 _MIN_RELABELLINGS = 40  # With fewer, no two-sided test can reach 0.05.
 
-Array = NDArray[Any]
+Array = np.ndarray
 
 
 @dataclass(frozen=True, eq=False)

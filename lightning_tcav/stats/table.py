@@ -1,23 +1,21 @@
-"""From tallies to the columns of the result table."""
+"""From the gradients' statistics to the columns of the result table."""
 
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from lightning_tcav.stats import distribution, status
 from lightning_tcav.stats.cavs import LayerCAVs
 from lightning_tcav.stats.gradients import GradientStats
-from lightning_tcav.stats.resampling import BOOTSTRAPS, PERMUTATIONS, Contrast
+from lightning_tcav.stats.resampling import BOOTSTRAPS, PERMUTATIONS, Array, Contrast
 from lightning_tcav.stats.significance import TIES, Pool, measure_effect, p_value
 
-Array = NDArray[Any]
 Columns = dict[str, Array]
 LEVEL = 0.05
+_SUMS = ("count", "total", "squares", "zero", "non_finite")
 _Z = 1.959964
 _SCORES = ("score", "score_low", "score_high", "random_score")
 _QUANTILES = tuple(f"sensitivity_q{q:02}" for q in distribution.QUANTILES)
@@ -31,7 +29,7 @@ def tabulate(parts: Sequence[tuple[LayerCAVs, GradientStats]], pool: range, draw
     # Unmeasurable rows divide by zero on the way to being blanked.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tables = [_measure(cavs, tally, pool, draws, test, largest) for cavs, tally in parts]
+        tables = [_measure(cavs, stats, pool, draws, test, largest) for cavs, stats in parts]
     tested = sum(int(np.isfinite(table["p_value"]).sum()) for table in tables)
     null = np.sort(largest.cpu().numpy())
     for table in tables:
@@ -52,17 +50,17 @@ def tabulate(parts: Sequence[tuple[LayerCAVs, GradientStats]], pool: range, draw
 
 
 def _measure(
-    cavs: LayerCAVs, tally: GradientStats, pool: range, draws: int, test: str, largest: torch.Tensor
+    cavs: LayerCAVs, stats: GradientStats, pool: range, draws: int, test: str, largest: torch.Tensor
 ) -> Columns:
     """One layer's columns. Raises `largest`, each relabelling's greatest statistic in the table, in place."""
-    sums = {name: torch.as_tensor(state).cpu().numpy() for name, state in tally.score.metric_state.items()}
+    sums = {name: torch.as_tensor(state).cpu().numpy() for name, state in stats.metric_state.items() if name in _SUMS}
     n, exists = sums["count"], cavs.exists.cpu().numpy()
-    scores = np.where(exists, tally.score.compute().cpu().numpy(), np.nan)
+    scores = np.where(exists, stats.shares().cpu().numpy(), np.nan)
     means = sums["total"] / n[:, None]
     variation = 1 - np.square(means).sum(1) / (sums["squares"] / n)
-    values = cavs.values(tally.gradient / tally.score.count.clamp(min=1)[:, None])
+    values = cavs.values(stats.gradient / stats.count.clamp(min=1)[:, None])
     yardstick = Pool(len(pool), values[:, pool.start : pool.stop].std(1))
-    quantiles = distribution.quantiles(tally.histogram).cpu().numpy()
+    quantiles = distribution.quantiles(stats.histogram).cpu().numpy()
     accuracies = cavs.accuracy.tolist()
 
     rows = []

@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import history, storage
@@ -44,19 +44,19 @@ class Archive:
         addressee = getattr(multiprocessing.parent_process(), "pid", None)  # So that no sibling collects it.
         storage.write_atomically(self._mailbox / str(addressee), pickle.dumps((self._results, self._packed)))
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         """Plain data, which `torch.load(weights_only=True)` reads: each result as compressed JSON."""
         for result in self.results[len(self._packed) :]:
             self._packed.append(zlib.compress(storage.dumps(result.tables_only().tables, result.provenance).encode()))
         return {"version": STATE_VERSION, "history": list(self._packed)}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, object]) -> None:
         if state.get("version") != STATE_VERSION:
             raise TCAVError(
                 f"The checkpoint's TCAV state has version {state.get('version')!r}, and this release reads up to "
                 f"{STATE_VERSION}. Upgrade lightning-tcav."
             )
-        self._packed = list(state["history"])
+        self._packed = list(cast(list[bytes], state["history"]))
         self._results = [
             TCAVResult(*storage.loads(zlib.decompress(packed), "The checkpoint's TCAV history", COLUMNS))
             for packed in self._packed

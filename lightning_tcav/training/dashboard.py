@@ -4,14 +4,15 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
+from lightning_tcav.compat.lightning import inherits
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import tags, tensorboard
-from lightning_tcav.training.trainer import inherits
 
 log = logging.getLogger("lightning_tcav")
 Pictures = dict[str, NDArray[np.uint8]]
@@ -23,7 +24,7 @@ _USUAL_SECONDS = 0.5
 class Dashboard:
     """Figures are drawn in a thread. When validations come fast some get none, but the last always does."""
 
-    def __init__(self, loggers: Sequence[Any], prefix: str) -> None:
+    def __init__(self, loggers: Sequence[Logger], prefix: str) -> None:
         self._loggers, self._prefix = loggers, prefix
         # Capitals sort first, which puts the figures at the top of TensorBoard's opening page.
         self._group = "TCAV" if prefix == "tcav" else f"TCAV {prefix}"
@@ -38,9 +39,10 @@ class Dashboard:
         result = history[-1]
         for logger in self._loggers:
             if inherits(logger, "TensorBoardLogger") and not result.missing:
-                tensorboard.write(logger, result, scalars, self._prefix, step)
+                board = cast(TensorBoardLogger, logger)
+                tensorboard.write(board, result, scalars, self._prefix, step)
                 if not self._introduced:
-                    tensorboard.introduce(logger, result, self._prefix, self._group, step)
+                    tensorboard.introduce(board, result, self._prefix, self._group, step)
             else:
                 rename = tags.for_mlflow if inherits(logger, "MLFlowLogger") else str
                 logger.log_metrics({rename(tag): value for tag, value in scalars.items()}, step=step)
@@ -90,14 +92,15 @@ class Dashboard:
         self._drawing = (self._painter.submit(paint, history), step)
 
 
-def _takes_pictures(logger: Any) -> bool:
+def _takes_pictures(logger: Logger) -> bool:
     return inherits(logger, "TensorBoardLogger", "MLFlowLogger") or hasattr(type(logger), "log_image")
 
 
-def _log_picture(logger: Any, tag: str, picture: NDArray[np.uint8], step: int) -> None:
+def _log_picture(logger: Logger, tag: str, picture: NDArray[np.uint8], step: int) -> None:
     if inherits(logger, "TensorBoardLogger"):
-        logger.experiment.add_image(tag, picture, step, dataformats="HWC")
+        cast(TensorBoardLogger, logger).experiment.add_image(tag, picture, step, dataformats="HWC")
     elif inherits(logger, "MLFlowLogger"):
-        logger.experiment.log_image(logger.run_id, picture, artifact_file=f"{tag}/{step:09}.png")
+        tracker = cast(MLFlowLogger, logger)
+        tracker.experiment.log_image(tracker.run_id, picture, artifact_file=f"{tag}/{step:09}.png")
     else:
-        logger.log_image(key=tag, images=[picture], step=step)
+        cast(WandbLogger, logger).log_image(key=tag, images=[picture], step=step)

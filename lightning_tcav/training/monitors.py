@@ -1,26 +1,28 @@
 """Handing figures to `ModelCheckpoint`, `EarlyStopping` and schedulers, and withholding stale ones."""
 
-import sys
 from collections.abc import Mapping
-from typing import Any
+from contextlib import ExitStack
 
 import torch
+from pytorch_lightning import Trainer
 
+from lightning_tcav.compat.lightning import inherits
 from lightning_tcav.training import tags
-from lightning_tcav.training.trainer import inherits
+from lightning_tcav.training.interception import intercepting
+from lightning_tcav.training.trainer import callbacks_of
 
 
 class Monitors:
     """Keeps `trainer.callback_metrics` true to the latest validation, for the tags under one prefix."""
 
-    def __init__(self, trainer: Any, prefix: str) -> None:
+    def __init__(self, trainer: Trainer, prefix: str) -> None:
         self._trainer, self._prefix = trainer, prefix
         self._heads = tags.depths(prefix)
-        self._paused: list[tuple[Any, dict[str, Any]]] = []
+        self._paused = ExitStack()
 
     @property
     def watched(self) -> set[str]:
-        watchers = (*self._trainer.callbacks, *self._trainer.lr_scheduler_configs)
+        watchers = (*callbacks_of(self._trainer), *self._trainer.lr_scheduler_configs)
         monitored = (getattr(watcher, "monitor", None) for watcher in watchers)
         return {tag for tag in monitored if isinstance(tag, str) and self._is_ours(tag)}
 
@@ -50,24 +52,21 @@ class Monitors:
         return scores
 
     def resume(self) -> None:
-        while self._paused:
-            stopper, settings = self._paused.pop()
-            vars(stopper).update(settings)
-
-    def unpause_in(self, checkpoint: dict[str, Any]) -> None:
-        """A run resumed from a checkpoint saved during a pause must get the stoppers' own settings."""
-        for stopper, settings in self._paused:
-            state = checkpoint.get("callbacks", {}).get(stopper.state_key, {})
-            state.update({name: value for name, value in settings.items() if name in state})
+        self._paused.close()
 
     def _is_ours(self, tag: str) -> bool:
         return tag.partition("/")[0] in self._heads
 
     def _pause_stoppers(self, tag: str) -> None:
-        """A missing value must neither stop training, as NaN would at once, nor use up patience."""
-        for stopper in self._trainer.callbacks:
-            if inherits(stopper, "EarlyStopping") and stopper.monitor == tag:
-                self._paused.append(
-                    (stopper, {k: vars(stopper)[k] for k in ("check_finite", "patience", "wait_count")})
-                )
-                stopper.check_finite, stopper.patience = False, sys.maxsize
+        """A missing value must neither stop training, as NaN would at once, nor use up patience.
+
+        No value does that, so the stopper's checks are skipped. Its fields stay as they are.
+        """
+        for stopper in callbacks_of(self._trainer):
+            if inherits(stopper, "EarlyStopping") and getattr(stopper, "monitor", None) == tag:
+                for hook in ("on_validation_end", "on_train_epoch_end"):
+                    self._paused.enter_context(intercepting(stopper, hook, _skip))
+
+
+def _skip(*_: object) -> None:
+    pass

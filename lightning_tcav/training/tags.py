@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
 from urllib.parse import quote
 
 import pandas as pd
@@ -18,7 +17,7 @@ _ROW_COLUMNS = (
 )
 
 
-def escape(name: Any) -> str:
+def escape(name: object) -> str:
     """Percent-encode what a logger might split on or drop. Different names stay different."""
     text = re.sub(r"[^\w .:-]", lambda match: quote(match[0], safe="").replace("~", "%7E"), str(name))
     return text.replace(".", "%2E") if not text.strip(".") else text
@@ -29,7 +28,7 @@ def for_mlflow(tag: str) -> str:
     return re.sub(r"[^a-zA-Z0-9_/. -]", lambda match: f"_x{ord(match[0]):x}_", tag)
 
 
-def path(*names: Any) -> str:
+def path(*names: object) -> str:
     return "/".join(map(escape, names))
 
 
@@ -53,7 +52,7 @@ def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict
     if wanted := {tag.rpartition("/")[2] for tag in monitored if tag not in values}:
         extra = _row_scalars(scores[scores["target"].map(escape).isin(wanted)], prefix)
         values |= {tag: extra[tag] for tag in monitored if tag in extra}
-    summaries: dict[tuple[str, str], list[Any]] = {}
+    summaries: dict[tuple[str, str], list[list[float]]] = {}
     for concept, layer, *figures in zip(
         *(scores[name].tolist() for name in ("concept", "layer", "cav_accuracy", "significant", "effect")),
         strict=True,
@@ -78,7 +77,7 @@ def depths(prefix: str) -> dict[str, int]:
     return heads | {f"{prefix}_{name}": 2 for name in by_layer}
 
 
-def check_monitored(monitored: Collection[str], prefix: str, *axes: Collection[Any]) -> None:
+def check_monitored(monitored: Collection[str], prefix: str, *axes: Collection[object]) -> None:
     """Refuse a monitored tag that will never have a value. `axes` are the concepts, layers and targets."""
     for tag in sorted(monitored):
         head, *parts = tag.split("/")

@@ -3,19 +3,21 @@
 import html
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
+from lightning_tcav.compat.lightning import tag_prefix
+from lightning_tcav.compat.torch import add_summary
 from lightning_tcav.results import display
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import tags
 
 
-def write(logger: Any, result: TCAVResult, scalars: Mapping[str, float], prefix: str, step: int) -> None:
+def write(logger: TensorBoardLogger, result: TCAVResult, scalars: Mapping[str, float], prefix: str, step: int) -> None:
     """Write a validation's scalars and histograms as one event, which is many times faster than one each."""
-    lead = _lead(logger)
+    lead = tag_prefix(logger)
     values = [Summary.Value(tag=lead + tag, simple_value=value) for tag, value in scalars.items()]
     rows = tags.logged_rows(result)
     rows = rows[rows["sensitivity"].notna()]
@@ -23,13 +25,13 @@ def write(logger: Any, result: TCAVResult, scalars: Mapping[str, float], prefix:
         centres, counts = result.histograms[concept, layer]
         tag = f"{lead}{prefix}_sensitivities/{tags.path(concept, layer, target)}"
         values.append(Summary.Value(tag=tag, histo=_histogram(centres, counts[target])))
-    logger.experiment._get_file_writer().add_summary(Summary(value=values), step)
+    add_summary(logger.experiment, Summary(value=values), step)
 
 
-def introduce(logger: Any, result: TCAVResult, prefix: str, group: str, step: int) -> None:
+def introduce(logger: TensorBoardLogger, result: TCAVResult, prefix: str, group: str, step: int) -> None:
     rows = tags.logged_rows(result)
-    lead = _lead(logger)
-    layout: dict[str, dict[str, Any]] = {}
+    lead = tag_prefix(logger)
+    layout: dict[str, dict[str, list[str | list[str]]]] = {}
     for row, where in zip(rows.itertuples(), tags.row_paths(rows), strict=True):
         series = [f"{lead}{prefix}{kind}/{where}" for kind in ("", "_score_low", "_score_high")]
         layout.setdefault(f"{row.concept} at {row.layer}", {})[f"class {row.target}"] = ["Margin", series]
@@ -39,10 +41,6 @@ def introduce(logger: Any, result: TCAVResult, prefix: str, group: str, step: in
     facts["Curves"] = f"{len(rows):,} of {len(result.tables['scores']):,} rows. Choose others with targets=[...]."
     lines = ["| | |", "| --- | --- |", *(f"| {name} | {_literal(value)} |" for name, value in facts.items())]
     logger.experiment.add_text(f"{group}/what was measured", "\n".join([*lines, "", display.CAUTION]), step)
-
-
-def _lead(logger: Any) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
 
 
 def _histogram(centres: np.ndarray, counts: np.ndarray) -> HistogramProto:

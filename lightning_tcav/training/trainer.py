@@ -1,22 +1,22 @@
-"""Reading a Trainer: its loaders, devices and steps, some of which Lightning keeps in private attributes."""
+"""Reading a Trainer: its loaders, its devices, and the path that a validation batch takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from lightning_tcav.data.loaders import pick
+from pytorch_lightning import Callback, Trainer
+
+from lightning_tcav.compat.lightning import inherits, request_validation_loaders
+from lightning_tcav.data.fields import Batch
+from lightning_tcav.data.loaders import listed, pick
+from lightning_tcav.data.validation import ValidationData
 from lightning_tcav.engine.ranks import Ranks
-from lightning_tcav.engine.runtime import Runtime, overrides
+from lightning_tcav.engine.runtime import TRANSFER_HOOKS, Runtime, bind_step, transfer_hook
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.model.isolation import private_randomness
+from lightning_tcav.model.isolation import isolated
+from lightning_tcav.training.interception import unintercepted
 
 
-def inherits(value: Any, *names: str) -> bool:
-    """`isinstance` by name, which holds for both of Lightning's class trees."""
-    return any(base.__name__ in names for base in type(value).__mro__)
-
-
-def check_strategy(trainer: Any) -> None:
+def check_strategy(trainer: Trainer) -> None:
     if inherits(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"):
         raise TCAVError(
             f"{type(trainer.strategy).__name__} does not allow the extra backward pass that TCAV needs. Shard with "
@@ -24,47 +24,65 @@ def check_strategy(trainer: Any) -> None:
         )
 
 
-def runtime_of(trainer: Any, dataloader_idx: int) -> Runtime:
-    module, plugin = trainer.lightning_module, trainer.precision_plugin
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return callbacks
+
+
+def stage_of(trainer: Trainer) -> str:
+    """The method that the user called: `fit`, `validate` or `test`."""
+    return trainer.state.fn.value if trainer.state.fn else ""
+
+
+def step_name(trainer: Trainer) -> str:
+    return "test_step" if trainer.state.fn == "test" else "validation_step"
+
+
+def loaders_of(trainer: Trainer) -> object:
+    """What the user's hook for validation or test loaders returned."""
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    if loaders is None:  # Before the first validation, Lightning may not have asked for them yet.
+        with isolated(trainer.lightning_module, trainer.strategy.root_device, 0, [_datamodule(trainer)]):
+            loaders = request_validation_loaders(trainer)
+    if loaders is None:
+        raise TCAVError("TCAVCallback scores validation batches, but there are none. Give `fit` a validation loader.")
+    return loaders
+
+
+def validation_data(loaders: object, dataloader_idx: int) -> ValidationData:
+    return ValidationData(pick(loaders, dataloader_idx))
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    return any(transfer_hook(name, _datamodule(trainer), trainer.lightning_module) for name in TRANSFER_HOOKS)
+
+
+def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtime:
+    module, plugin, datamodule = trainer.lightning_module, trainer.precision_plugin, _datamodule(trainer)
     if (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size) != trainer.world_size:
         raise TCAVError(
             "Tensor parallelism splits a layer's activations, which TCAV needs whole. "
             "Set tensor_parallel_size=1, or score checkpoints with `tcav_checkpoints`."
         )
+    convert, before = unintercepted(plugin, "convert_input"), transfer_hook(TRANSFER_HOOKS[0], datamodule, module)
 
-    def place(batch: Any) -> Any:  # The steps that Lightning's evaluation loop takes.
-        batch = module._on_before_batch_transfer(plugin.convert_input(batch), dataloader_idx=dataloader_idx)
+    def transfer(batch: Batch) -> Batch:  # The steps that Lightning's evaluation loop takes.
+        batch = before(convert(batch), dataloader_idx) if before else convert(batch)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
-    edits_on_host = any(
-        overrides(owner, hook)
-        for owner in (module, trainer.datamodule)
-        for hook in ("on_before_batch_transfer", "transfer_batch_to_device")
+    return Runtime(
+        trainer.strategy.root_device,
+        transfer,
+        has_transfer_hooks(trainer),
+        plugin.forward_context,
+        bind_step(unintercepted(module, step_name(trainer)), dataloader_idx, len(listed(loaders)) > 1),
+        datamodule,
+        Ranks(trainer.global_rank, trainer.world_size),
     )
-    ranks = Ranks(trainer.global_rank, trainer.world_size)
-    return Runtime(trainer.strategy.root_device, place, plugin.forward_context, edits_on_host, ranks)
-
-
-def loader_of(trainer: Any, dataloader_idx: int) -> Any:
-    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    if loaders is None:  # Before the first validation, Lightning may not have asked for them yet.
-        source = trainer.fit_loop.epoch_loop.val_loop._data_source
-        if not source.is_defined():
-            raise TCAVError(
-                "TCAVCallback scores validation batches, but there are none. Give `fit` a validation loader."
-            )
-        with private_randomness(0, trainer.strategy.root_device):
-            loaders = source.dataloader()
-    return pick(loaders, dataloader_idx)
-
-
-def batch_limit(trainer: Any) -> int | None:
-    limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
-    return limit if isinstance(limit, int) else None
 
 
 @contextmanager
-def as_if_validating(trainer: Any) -> Iterator[None]:
+def as_if_validating(trainer: Trainer) -> Iterator[None]:
     """Transfer hooks ask `trainer.training` whether to augment."""
     stage = trainer.state.stage
     trainer.validating = True
@@ -74,16 +92,23 @@ def as_if_validating(trainer: Any) -> Iterator[None]:
         trainer.state.stage = stage
 
 
-def logging_step(trainer: Any) -> int:
-    """The step that Lightning has just logged this validation's scalars at."""
-    return int(trainer.callback_metrics.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
+@contextmanager
+def called_first(trainer: Trainer, is_ours: Callable[[Callback], bool]) -> Iterator[None]:
+    """Put our callbacks ahead of the others, which may swap the validated weights out when the validation ends.
+
+    Lightning's `WeightAveraging` does. The list is replaced and not changed, since Lightning is looping over it.
+    """
+    usual = callbacks_of(trainer)
+    ours_first = sorted(usual, key=lambda callback: not is_ours(callback))
+    if ours_first == usual:
+        yield
+        return
+    trainer.callbacks = ours_first  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        trainer.callbacks = usual  # type: ignore[attr-defined]
 
 
-def is_spawned(trainer: Any) -> bool:
-    return inherits(trainer.strategy.launcher, "_MultiProcessingLauncher")
-
-
-def is_compiled(module: Any) -> bool:
-    return bool(getattr(module, "_compiler_ctx", None)) or any(
-        hasattr(part, "_orig_mod") or part._compiled_call_impl is not None for part in module.modules()
-    )
+def _datamodule(trainer: Trainer) -> object:
+    return getattr(trainer, "datamodule", None)

@@ -1,0 +1,124 @@
+"""TCAV scores and effects, for all scored examples and for subgroups of them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_tcav.engine import frames
+from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
+from lightning_tcav.engine.ranks import Ranks
+from lightning_tcav.engine.subgroups import subgroups_of
+from lightning_tcav.errors import TCAVError
+from lightning_tcav.results.result import COLUMNS, Histogram
+from lightning_tcav.stats import distribution
+from lightning_tcav.stats.gradients import GradientStats
+from lightning_tcav.stats.table import tabulate
+
+MAX_SUBGROUPS = 100
+# Gradients wait until they amount to this many values, since each projection reads all the activations.
+_PENDING_VALUES = 2**23
+
+
+class ScoreAnalysis:
+    """The tables "scores" and "cosines"."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        targets = len(context.plan.task.names)
+        self.stats = {name: GradientStats(cavs, targets) for name, cavs in context.cavs.layers.items()}
+        self._enough = min(max(_PENDING_VALUES // max(context.plan.spec.widths.values()), 32), 4096)
+        self._pending: list[tuple[Tensor, Mapping[str, Tensor]]] = []
+
+    def update(self, scored: ScoredBatch) -> None:
+        for target, gradients in zip(scored.rounds, scored.gradients, strict=True):
+            self.add(target, gradients)
+
+    def add(self, target: Tensor, gradients: Mapping[str, Tensor]) -> None:
+        self._pending.append((target, gradients))
+        if sum(len(target) for target, _ in self._pending) >= self._enough:
+            self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        for name, stats in self.stats.items() if pending else ():
+            gradients = torch.cat([by_layer[name] for _, by_layer in pending])
+            stats.add_gradients(self._context.cavs.layers[name], gradients, torch.cat([t for t, _ in pending]))
+
+    def merge(self, ranks: Ranks) -> None:
+        with ranks.together():
+            self.flush()
+        for stats in self.stats.values():
+            ranks.merge(stats)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"scores": _score_tables(self._context, [self])[0], "cosines": frames.cosines(self._context.cavs)}
+
+    def histograms(self) -> dict[tuple[str, str], Histogram]:
+        centres, targets = distribution.centres().cpu().numpy(), self._context.plan.task.names
+        counts = {layer: stats.histogram.cpu().numpy() for layer, stats in self.stats.items()}
+        return {
+            (concept, layer): Histogram(centres, dict(zip(targets, counts[layer][:, index], strict=True)))
+            for index, concept in enumerate(self._context.cavs.names)
+            for layer in counts
+        }
+
+
+class SubgroupAnalysis:
+    """The table "subgroups": the scores again, within each subgroup."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._parts: dict[str, ScoreAnalysis] = defaultdict(lambda: ScoreAnalysis(context))
+
+    def update(self, scored: ScoredBatch) -> None:
+        field = self._context.plan.options.subgroups
+        assert field is not None
+        names = subgroups_of(field, scored.batch, len(scored.ids))
+        for name in np.unique(names[scored.ids >= 0]).tolist():
+            self._check_count(len({*self._parts, name}))
+            rows = torch.tensor(np.flatnonzero(names == name), device=scored.trace.outputs.device)
+            for target, gradients in zip(scored.rounds, scored.gradients, strict=True):
+                self._parts[name].add(target[rows], {layer: values[rows] for layer, values in gradients.items()})
+
+    def merge(self, ranks: Ranks) -> None:
+        names = sorted({name for known in ranks.gather(list(self._parts)) for name in known})
+        self._check_count(len(names))
+        with ranks.together():
+            self._parts = {name: self._parts[name] for name in names}
+        for part in self._parts.values():
+            part.merge(ranks)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        if not self._parts:
+            return {}
+        tables = _score_tables(self._context, list(self._parts.values()))
+        for name, table in zip(self._parts, tables, strict=True):
+            table.insert(3, "subgroup", name)
+        return {"subgroups": pd.concat(tables, ignore_index=True)}
+
+    @staticmethod
+    def _check_count(count: int) -> None:
+        if count > MAX_SUBGROUPS:
+            raise TCAVError(f"`subgroups` has more than {MAX_SUBGROUPS} values. Pass a function that bins them.")
+
+
+def _score_tables(context: Context, analyses: Sequence[ScoreAnalysis]) -> list[pd.DataFrame]:
+    """A table for each analysis, with p-values adjusted over all of them."""
+    cavs, options, count = context.cavs, context.plan.options, len(context.cavs.layers)
+    parts = [(cavs.layers[name], stats) for analysis in analyses for name, stats in analysis.stats.items()]
+    by_layer = tabulate(parts, cavs.pool, options.draws, options.test)
+    return [
+        frames.keyed(
+            cavs,
+            context.plan.task,
+            {
+                name: np.stack([table[name] for table in by_layer[start : start + count]], axis=1)
+                for name in COLUMNS[3:]
+            },
+        )
+        for start in range(0, len(by_layer), count)
+    ]

@@ -1,0 +1,128 @@
+"""Evaluating without a Trainer: we run the loader ourselves, on the device that the model is on."""
+
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from lightning_fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from tqdm.auto import tqdm
+
+from lightning_tcav.compat.lightning import inherits, overrides
+from lightning_tcav.compat.torch import uncompiled
+from lightning_tcav.data import loaders
+from lightning_tcav.data.fields import Batch, Item, copy_of, map_tensors
+from lightning_tcav.data.layout import rows_of
+from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine.collector import Collector, ValidationSample
+from lightning_tcav.engine.evaluation import evaluate
+from lightning_tcav.engine.options import Options
+from lightning_tcav.engine.plan import EvaluationPlan, build_plan
+from lightning_tcav.engine.runtime import TRANSFER_HOOKS, Runtime, bind_step, transfer_hook
+from lightning_tcav.errors import TCAVError
+from lightning_tcav.model.isolation import private_randomness
+from lightning_tcav.results.result import TCAVResult
+
+_BATCH_SIZE = 64
+
+
+class OwnedLoader(NamedTuple):
+    """One of a DataModule's validation loaders."""
+
+    loader: object
+    owner: object = None  # The DataModule, whose transfer hooks the batches need.
+    index: int = 0  # type: ignore[assignment]
+    is_one_of_several: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A plan and the validation examples. The model's weights may change between calls of `score`."""
+
+    plan: EvaluationPlan
+    sample: ValidationSample
+
+    def score(self, progress: bool = False, **stamp: object) -> TCAVResult:
+        plan, sample = self.plan, self.sample
+        total = sum(examples.size for examples in plan.reference.sets) + len(sample.pool) + int(sample.scored.sum())
+        with _bar(f"TCAV at {', '.join(plan.spec.layers)}", total, progress) as bar:
+            return evaluate(plan, sample, stamp, bar.update)
+
+
+def prepare(model: nn.Module, data: object, options: Options, progress: bool = False) -> Prepared:
+    """Plan the evaluation, and read the validation data once."""
+    model = uncompiled(model)
+    tensors = list(chain(model.parameters(), model.buffers()))
+    device = tensors[0].device if tensors else torch.device("cpu")
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.get_default_dtype())
+    with private_randomness(options.seed, device):  # Loaders and transforms draw random numbers too.
+        source = validation_loader(data) if hasattr(data, "val_dataloader") else data
+        owned = source if isinstance(source, OwnedLoader) else OwnedLoader(source)
+        validation = ValidationData(_as_loader(owned.loader))
+        batches = map(copy_of, cast(Iterable[Batch], validation.loader))
+        first = list(islice(batches, 1))
+        plan = build_plan(model, options, _runtime(model, owned, device, dtype), validation, next(iter(first), None))
+        collector = Collector(plan, validation)
+        with _bar("Reading the validation data", validation.size, progress) as bar:
+            for batch in chain(first, batches):
+                collector.add(batch)
+                bar.update(plan.layout.size_of(batch))
+        return Prepared(plan, collector.finish())
+
+
+def validation_loader(datamodule: object, index: int = 0) -> OwnedLoader:
+    """Never calls `setup`, which might split the data afresh and put training examples in the validation set."""
+    try:
+        offered = datamodule.val_dataloader()  # type: ignore[attr-defined]
+        loader = loaders.pick(offered, index)
+        if getattr(loader, "dataset", loader) is None:
+            raise AttributeError("its dataset is None")
+    except (AttributeError, TypeError) as error:
+        raise TCAVError(f"`val_dataloader()` failed ({error}). Call the DataModule's `setup('fit')` first.") from error
+    return OwnedLoader(loader, datamodule, index, len(loaders.listed(offered)) > 1)
+
+
+def _runtime(model: nn.Module, owned: OwnedLoader, device: torch.device, dtype: torch.dtype) -> Runtime:
+    before, move, after = (transfer_hook(name, owned.owner, model) for name in TRANSFER_HOOKS)
+
+    def transfer(batch: Batch) -> Batch:
+        batch = map_tensors(batch, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        batch = before(batch, owned.index) if before else batch
+        batch = move(batch, device, owned.index) if move else move_data_to_device(batch, device)
+        return after(batch, owned.index) if after else batch
+
+    # Our arithmetic turns autocast off, so note the caller's setting for the model's passes.
+    autocast = partial(
+        torch.autocast, device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    )
+    steps = [
+        name
+        for name in ("validation_step", "test_step")
+        if inherits(model, "LightningModule") and overrides(model, name)
+    ]
+    step = bind_step(getattr(model, steps[0]), owned.index, owned.is_one_of_several) if steps else None
+    return Runtime(device, transfer, bool(before or move or after), autocast, step, owned.owner)
+
+
+def _as_loader(data: object) -> object:
+    if isinstance(data, Tensor | np.ndarray):
+        data = (data,)
+    if isinstance(data, Mapping):
+        data = DataLoader(cast(Dataset[Item], rows_of(data)), batch_size=_BATCH_SIZE)
+    elif isinstance(data, tuple) and loaders.is_columns(data):
+        data = TensorDataset(*map(torch.as_tensor, data))
+    if loaders.is_indexed(data):
+        reordered = isinstance(loaders.sampler_of(data), (DistributedSampler, *loaders.SHUFFLING))
+        return loaders.in_order(data, data.batch_size or _BATCH_SIZE) if reordered or data.generator else data
+    if isinstance(data, Dataset) or (isinstance(data, Sized) and hasattr(data, "__getitems__")):
+        return DataLoader(cast(Dataset[Item], data), batch_size=_BATCH_SIZE)
+    return data
+
+
+def _bar(description: str, total: int | None, shown: bool) -> "tqdm[None]":
+    return tqdm(total=total, desc=description, unit=" examples", delay=2, leave=False, disable=not shown)

@@ -1,0 +1,62 @@
+"""Keeping one Trainer session's plan: making it as early as possible, and again when the data changes."""
+
+import numpy as np
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities import rank_zero_info
+from torch.nn.parameter import is_lazy
+
+from lightning_tcav.data import loaders
+from lightning_tcav.data.fields import Batch
+from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.engine.collector import ValidationSample
+from lightning_tcav.engine.options import Options
+from lightning_tcav.engine.plan import EvaluationPlan, build_plan, replan
+from lightning_tcav.model.lineage import StepRecorder
+from lightning_tcav.model.readers import StepFailedError
+from lightning_tcav.training import trainer as lightning
+
+
+class Planner:
+    """Its methods are collectives. `plan` is `None` until the first of them has succeeded."""
+
+    def __init__(self, trainer: Trainer, options: Options, dataloader_idx: int) -> None:
+        self.trainer, self.options, self.dataloader_idx = trainer, options, dataloader_idx
+        self.plan: EvaluationPlan | None = None
+
+    def data(self) -> ValidationData:
+        return lightning.validation_data(lightning.loaders_of(self.trainer), self.dataloader_idx)
+
+    def plan_before_training(self) -> None:
+        """Without a sanity check, this is the last chance to fail before an epoch has been spent."""
+        trainer, model = self.trainer, self.trainer.lightning_module
+        # Our pass would initialise lazy modules, and from our seed.
+        if self.plan or not trainer.limit_val_batches or any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+            return
+        with lightning.as_if_validating(trainer):
+            try:
+                if loaders.is_indexed(self.data().loader):  # Reading a stream ahead of time might use it up.
+                    self.plan_from(None, None)
+            except StepFailedError:
+                return  # The step needs what only a real validation sets up, so wait for the first.
+
+    def plan_from(self, batch: Batch | None, record: StepRecorder | None) -> EvaluationPlan:
+        """The plan, made from a validation's first batch and the recording of its step if there is none yet."""
+        if self.plan is None:
+            trainer, offered = self.trainer, lightning.loaders_of(self.trainer)
+            data = lightning.validation_data(offered, self.dataloader_idx)
+            runtime = lightning.runtime_of(trainer, offered, self.dataloader_idx)
+            self.plan = plan = build_plan(trainer.lightning_module, self.options, runtime, data, batch, record)
+            layers = ", ".join(f"{name} ({layer.pooling})" for name, layer in plan.spec.layers.items())
+            rank_zero_info(
+                f"TCAV watches {layers} on loader {self.dataloader_idx}. "
+                f"It reads {plan.reading.description}: a {plan.task.kind} task."
+            )
+        return self.plan
+
+    def plan_for(self, plan: EvaluationPlan, sample: ValidationSample) -> EvaluationPlan:
+        """`plan`, or a new one if none of the examples that it was made on is among those just validated."""
+        known = plan.sample_hashes[plan.sample_hashes != 0]  # A blank input has the hash 0 at any size.
+        if np.isin(known, sample.lines.hashes.numpy()).any():
+            return plan
+        self.plan = replan(plan, sample.data, next((chunk.batch for chunk in sample.store), None))
+        return self.plan

@@ -1,0 +1,94 @@
+"""One call of `fit`, `validate` or `test`: its plan, its current validation, and where the results go."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pytorch_lightning import Callback, Trainer
+
+from lightning_tcav.compat.lightning import logging_step
+from lightning_tcav.data.concept import row_names
+from lightning_tcav.engine.options import Options
+from lightning_tcav.errors import TCAVError
+from lightning_tcav.results.result import TCAVResult
+from lightning_tcav.stats import status
+from lightning_tcav.training import tags
+from lightning_tcav.training.archive import Archive
+from lightning_tcav.training.dashboard import Dashboard
+from lightning_tcav.training.monitors import Monitors
+from lightning_tcav.training.planner import Planner
+from lightning_tcav.training.validation import ValidationWatch
+
+log = logging.getLogger("lightning_tcav")
+
+
+class Session:
+    def __init__(self, trainer: Trainer, options: Options, dataloader_idx: int, prefix: str, archive: Archive) -> None:
+        self.is_fit = trainer.state.fn == "fit"
+        self.watch: ValidationWatch | None = None  # Set during a validation that is due.
+        self._trainer, self._prefix, self._archive = trainer, prefix, archive
+        self._planner = Planner(trainer, options, dataloader_idx)
+        self._monitors = Monitors(trainer, prefix)
+        self._dashboard = Dashboard(trainer.loggers, prefix)
+        self._unlogged: dict[str, float] = {}  # The latest scalars, until the loggers have had them.
+
+    def before_training(self) -> None:
+        with surviving("prepare before training", except_for=TCAVError):
+            self._planner.plan_before_training()
+            if plan := self._planner.plan:
+                axes = row_names(plan.options.named), plan.spec.layers, plan.task.names
+                tags.check_monitored(self._monitors.watched, self._prefix, *axes)
+            self._monitors.publish({})
+
+    def start_validation(self, is_ours: Callable[[Callback], bool]) -> None:
+        self.watch = ValidationWatch(self._planner, is_ours)
+
+    def end_validation(self) -> None:
+        """Hand the result, or the lack of one, to the monitors. They read it before the loggers do."""
+        watch, self.watch = self.watch, None
+        if self._trainer.sanity_checking:
+            if watch:
+                watch.end_sanity_check()
+            return
+        result = watch.finish() if watch else None
+        with surviving("publish its result"):
+            values: dict[str, float] = {}
+            if result:
+                self._archive.append(result)
+                self._report_non_finite(result)
+                values = tags.scalars(self._archive.results[-1], self._prefix, self._monitors.watched)
+            logged = self._monitors.publish(values)
+            self._unlogged = {tag: value for tag, value in values.items() if value == value and tag not in logged}
+
+    def write_logs(self) -> None:
+        scalars, self._unlogged = self._unlogged, {}
+        if scalars and self._trainer.is_global_zero:
+            with surviving("log its result, which is still in `callback.history`"):
+                self._dashboard.record(self._archive.results, scalars, logging_step(self._trainer))
+
+    def deliver_figures(self) -> None:
+        self._dashboard.deliver()
+
+    def close(self) -> None:
+        if self.watch:
+            self.watch.close()
+        self._monitors.resume()
+        with surviving("log its last figures"):
+            self._dashboard.close()
+
+    def _report_non_finite(self, result: TCAVResult) -> None:
+        states = result.tables["scores"]["status"]
+        broken = int(states.isin([status.NON_FINITE_ACTIVATIONS, status.NON_FINITE_GRADIENTS]).sum())
+        if broken and self._trainer.is_global_zero:
+            log.error("TCAV met non-finite values at step %d: %d rows have no score.", result.step, broken)
+
+
+@contextmanager
+def surviving(action: str, except_for: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Log a failure of ours, and let the user's run go on."""
+    try:
+        yield
+    except except_for:
+        raise
+    except Exception:
+        log.exception("TCAV could not %s. The run goes on.", action)
