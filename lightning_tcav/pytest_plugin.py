@@ -3,9 +3,12 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from lightning_tcav.results.result import TCAVResult
 
 
 @pytest.fixture
@@ -13,7 +16,7 @@ def tcav_regression(request: pytest.FixtureRequest) -> Callable[..., None]:
     """`tcav_regression(result)` checks a result against the baseline stored for this test.
 
     It is built on pytest-regressions: the first run stores the baseline and fails, and `--force-regen`
-    replaces it. It takes `basename=` to share a baseline among tests, and `compare`'s `tolerance=`.
+    replaces it. It takes `basename=` to share a baseline among tests, and `compare`'s `max_change=`.
     """
     from lightning_tcav.errors import TCAVError
     from lightning_tcav.testing import assert_no_regression
@@ -22,13 +25,13 @@ def tcav_regression(request: pytest.FixtureRequest) -> Callable[..., None]:
         pytest.fail("tcav_regression needs pytest-regressions. Install it: pip install pytest-regressions")
     files = request.getfixturevalue("file_regression")
 
-    def check(result: Any, *, basename: str | None = None, **options: Any) -> None:
+    def check(result: "TCAVResult", *, basename: str | None = None, max_change: float | None = None) -> None:
         __tracebackhide__ = True
 
         def judge(obtained: Path, stored: Path) -> None:
             __tracebackhide__ = True
             try:
-                assert_no_regression(stored, obtained, **options)
+                assert_no_regression(stored, obtained, max_change=max_change)
             except TCAVError as error:  # Only a failed assertion lets `--force-regen` store a new baseline.
                 raise AssertionError(str(error)) from None
 

@@ -7,10 +7,16 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.version import VERSION
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from lightning_tcav.results.comparison import Comparison
+    from lightning_tcav.results.result import TCAVResult
 
 REGRESSION, ERROR = 1, 2
 
@@ -30,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-tcav",
         description="Score concepts in checkpoints, compare results, and write reports.",
-        epilog=f"Exit codes: 0 success, {REGRESSION} regression, {ERROR} error.",
+        epilog=f"Exit codes: 0 success, {REGRESSION} regression or broken expectation, {ERROR} error.",
     )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -43,17 +49,22 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--device", help="default: cuda if there is one, else cpu")
     score.add_argument("--trust", action="store_true", help="allow checkpoints that can run code when loaded")
     score.add_argument("-o", "--output", metavar="FOLDER", help="save each result here, named after its checkpoint")
+    score.add_argument("--table", choices=("scores", "reliance"), default="scores", help="to print as JSON or CSV")
     score.set_defaults(run=_score)
 
     compare = commands.add_parser("compare", help="compare two saved results")
     compare.add_argument("baseline")
     compare.add_argument("candidate")
-    compare.add_argument("--tolerance", type=float, help="how much change in asinh(effect) is noise")
+    compare.add_argument("--max-change", type=float, help="how far a reliance may move, in probability")
     compare.set_defaults(run=_compare)
 
     for command in (score, compare):
         command.add_argument("--format", choices=("table", "json", "csv"), default="table", help="of what is printed")
         command.add_argument("--report", metavar="HTML", help="also write a report")
+
+    check = commands.add_parser("check", help="test a saved result against its concepts' `expect`")
+    check.add_argument("result")
+    check.set_defaults(run=_check)
 
     report = commands.add_parser("report", help="write an HTML report of saved results")
     report.add_argument("results", nargs="+", help="one result, or a history as several files or a folder")
@@ -74,19 +85,29 @@ def _score(args: argparse.Namespace) -> int:
         stems = [Path(name).stem for name in names]
         for position, (stem, result) in enumerate(zip(stems, results, strict=True)):
             result.save(Path(args.output) / f"{stem}{f'-{position}' * (stems.count(stem) > 1)}.json")
-    frames = [r.to_frame().assign(checkpoint=name, step=r.step) for name, r in zip(names, results, strict=True)]
+    frames = [
+        r.to_frame(args.table).assign(checkpoint=name, step=r.step) for name, r in zip(names, results, strict=True)
+    ]
     text = "\n\n".join(f"{name}\n{result!r}" for name, result in zip(names, results, strict=True))
     _emit(args, results, text, pd.concat(frames), {})
     return 0
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from lightning_tcav.results.comparison import TOLERANCE, compare
+    from lightning_tcav.results.comparison import compare
 
-    tolerance = TOLERANCE if args.tolerance is None else args.tolerance
-    comparison = compare(args.baseline, args.candidate, tolerance=tolerance)
+    comparison = compare(args.baseline, args.candidate, max_change=args.max_change)
     _emit(args, comparison, repr(comparison), comparison.to_frame(), {"regressed": comparison.regressed})
     return REGRESSION if comparison.regressed else 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    from lightning_tcav.results.expectations import check
+    from lightning_tcav.results.result import TCAVResult
+
+    failures = check(TCAVResult.load(args.result))
+    print(*(failure or f"{name!r} is as expected." for name, failure in failures.items()), sep="\n\n")
+    return REGRESSION if any(failures.values()) else 0
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -103,7 +124,13 @@ def _report(args: argparse.Namespace) -> int:
     return 0
 
 
-def _emit(args: argparse.Namespace, subject: Any, text: str, frame: Any, summary: dict[str, Any]) -> None:
+def _emit(
+    args: argparse.Namespace,
+    subject: "list[TCAVResult] | Comparison",
+    text: str,
+    frame: "pd.DataFrame",
+    summary: dict[str, bool],
+) -> None:
     from lightning_tcav.results import storage
 
     if args.format == "json":

@@ -1,7 +1,7 @@
 """What users say a concept is."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -9,6 +9,8 @@ from torch.utils.data import Dataset
 
 from lightning_tcav.data.folders import concept_folders, image_files
 from lightning_tcav.errors import TCAVError, plain_text, suggest
+
+EXPECTATIONS = ("ignores", "relies")
 
 
 class CaptumConcept(Protocol):
@@ -21,36 +23,50 @@ if TYPE_CHECKING:
     Examples: TypeAlias = str | os.PathLike[str] | Dataset[object] | Iterable[object] | CaptumConcept
     Source: TypeAlias = "Concept | Examples"
     Concepts: TypeAlias = Mapping[str, Source] | str | os.PathLike[str] | Sequence[CaptumConcept]
-    Values: TypeAlias = Iterable[Hashable]
+    Column: TypeAlias = int | str | Callable[..., object] | Iterable[object]
+    Labels: TypeAlias = int | str | Iterable[object]
 else:  # LightningCLI reads annotations, and builds an object from any `class_path` only where it finds `Any`.
-    Examples = Source = Concepts = Values = Any
+    Examples = Source = Concepts = Column = Labels = Any
 
 
 @dataclass(frozen=True, eq=False)
 class Concept:
-    """A concept's examples, with what to compare them against.
+    """One concept, given in one of four ways. The first two give the surest verdicts.
 
     ```python
-    Concept(striped, negatives=["dotted", "zigzagged"])
-    Concept(margins, groups=patient_ids, nuisance="scanner")
+    Concept(edit=add_watermark)                       # A function that adds it.
+    Concept(column="has_ruler", groups="patient_id")  # Which validation examples have it.
+    Concept(pen_marks, labels=classes)                # Examples, and their classes.
+    Concept(striped, negatives=["dotted"])            # Examples alone.
     ```
 
     Args:
-        examples: A tensor, array, list of items, Dataset, DataLoader or image folder. Items may carry
-            labels, as validation items do.
-        negatives: What the CAV separates the examples from, in place of the pool: examples, a `Concept`
-            (to give them groups), or the names of other concepts.
-        groups: One id per example, such as its patient. Cross-validation, intervals and permutations keep
-            groups whole. Equal ids in different sets mean the same group.
-        nuisance: Another concept's name. Adds rows named `"<concept> without <nuisance>"`, with that
-            concept's direction projected out.
-        check_scale: Set to `False` if the values really are far larger or smaller than validation inputs.
+        examples: A tensor, array, list of items, Dataset, DataLoader or image folder.
+        edit: Takes a batch of the model's main input as the loader gives it, and returns it with the concept
+            added. If it removes the concept, reliance has the opposite sign.
+        column: For each validation example, whether it has the concept, how much, or which kind: a batch's key
+            or position, a function of the batch, or a sequence in the validation set's order.
+        labels: The class of each of `examples`, as the validation set numbers or names them. By default, the
+            labels that the examples carry, if those are plainly the task's.
+        groups: Which examples belong together, such as a patient's scans. It takes the forms of `column`; a
+            sequence beside `examples` is in their order. Intervals and tests count a group once.
+        expect: `"ignores"` or `"relies"`. `lightning-tcav check` tests it, and `compare` never counts a move
+            towards it as a regression.
+        negatives: What the CAV separates `examples` from, in place of the pool: examples, a `Concept` (to give
+            them groups), or the names of other concepts.
+        nuisance: Another concept's name. Adds rows named `"<concept> without <nuisance>"`, with that concept's
+            direction projected out. Both must be given by examples alone.
+        check_scale: Set to `False` if `examples` really are far larger or smaller than validation inputs.
     """
 
-    examples: Examples
+    examples: Examples | None = None
     _: KW_ONLY
+    edit: Callable[..., object] | None = None
+    column: Column | None = None
+    labels: Labels | None = None
+    groups: Column | None = None
+    expect: str | None = None
     negatives: Source | None = None
-    groups: Values | None = None
     nuisance: str | None = None
     check_scale: bool = True
 
@@ -85,17 +101,38 @@ def named_concepts(concepts: Concepts) -> dict[str, Concept]:
         if not name or rows.count(name) > 1:
             raise TCAVError(f"The concept name {name!r} is blank or taken twice. Give each its own name.")
     for name, concept in named.items():
-        source = concept.examples
-        if isinstance(source, str | os.PathLike):
-            image_files(source, f"Concept {name!r}")
-        elif source is None or (isinstance(source, Sized) and not hasattr(source, "dataset") and not len(source)):
-            raise TCAVError(f"Concept {name!r} is empty. Give it examples; 30 or more work well.")
-        if concept.nuisance is not None and concept.nuisance not in named.keys() - {name}:
-            raise TCAVError(
-                f"The nuisance of {name!r} must be another concept's name, not {concept.nuisance!r}. "
-                + suggest(concept.nuisance, [other for other in named if other != name])
-            )
+        _check(name, concept, named)
     return named
+
+
+def _check(name: str, concept: Concept, named: Mapping[str, Concept]) -> None:
+    owner, source = f"Concept {name!r}", concept.examples
+    ways = [way for way in ("examples", "edit", "column") if getattr(concept, way) is not None]
+    if len(ways) > 1:
+        raise TCAVError(f"{owner} has both `{ways[0]}` and `{ways[1]}`. Make a concept of each.")
+    if isinstance(source, str | os.PathLike):
+        image_files(source, owner)
+    elif not ways or (isinstance(source, Sized) and not hasattr(source, "dataset") and not len(source)):
+        raise TCAVError(f"{owner} is empty. Give it examples (30 or more work well), an `edit` or a `column`.")
+    if concept.edit is not None and not callable(concept.edit):
+        raise TCAVError(f"The `edit` of {owner} must be a function from a batch of inputs to the changed batch.")
+    if concept.expect not in (None, *EXPECTATIONS):
+        raise TCAVError(f"{owner} has an unknown `expect` {concept.expect!r}. {suggest(concept.expect, EXPECTATIONS)}")
+    if concept.labels is not None and source is None:
+        raise TCAVError(f"{owner} has `labels` but no examples. The validation data has its own, so leave them out.")
+    for option in ("negatives", "nuisance"):
+        if getattr(concept, option) is not None and not _is_examples_alone(concept):
+            raise TCAVError(f"{owner} is compared within classes or pairs, so it takes no `{option}`. Leave that out.")
+    others = [other for other in named if other != name and _is_examples_alone(named[other])]
+    if concept.nuisance is not None and concept.nuisance not in others:
+        raise TCAVError(
+            f"The nuisance of {name!r} must be another concept's name, and one given by examples alone, "
+            f"not {concept.nuisance!r}. {suggest(concept.nuisance, others) if others else ''}"
+        )
+
+
+def _is_examples_alone(concept: Concept) -> bool:
+    return concept.examples is not None and concept.labels is None
 
 
 def row_names(concepts: Mapping[str, Concept]) -> list[str]:

@@ -1,19 +1,21 @@
 """The examples that the user gives for fitting CAVs: every concept's, their negatives, and perhaps a pool."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from lightning_tcav.data import loaders
+from lightning_tcav.data.columns import as_array, group_ids, names_a_field, read_field
 from lightning_tcav.data.concept import Concept, Source, as_concept
 from lightning_tcav.data.conforming import InputProfile, Template
-from lightning_tcav.data.fields import Batch, FieldPath, Item, copy_of, extent, node_at
+from lightning_tcav.data.fields import Batch, FieldPath, Item, copy_of, describe, extent, node_at
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, Fingerprint, fingerprint, hashes, sketches
+from lightning_tcav.data.labels import carried_labels, given_labels, with_label
 from lightning_tcav.data.layout import BatchLayout, Rows, rows_of
 from lightning_tcav.data.roles import Roles
 from lightning_tcav.data.sources import Preprocessing, Transform, read_items
@@ -37,6 +39,7 @@ class ExampleSet:
     owner: str  # How errors name it.
     chunks: tuple[Chunk, ...]
     groups: tuple[Hashable, ...] | None
+    is_labelled: bool  # Whether its batches hold the examples' true labels.
     fingerprint: Fingerprint
     hashes: Rows
     borrowed: frozenset[FieldPath]  # The fields that were filled in from a validation item.
@@ -45,6 +48,11 @@ class ExampleSet:
     @property
     def size(self) -> int:
         return len(self.hashes)
+
+    @property
+    def group_ids(self) -> tuple[Hashable, ...]:
+        """Without `groups`, only repeats of an example belong together, and only within this set."""
+        return self.groups or tuple((id(self), code) for code in self.hashes.tolist())
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class ExampleReader:
     layout: BatchLayout
     batch_size: int
     transform: Transform | None
+    validation_set: object
+    class_names: Sequence[str]
     checks_size: bool  # Off once the validation data has changed, as in progressive resizing.
 
     def read(self, concept: Concept, owner: str) -> ExampleSet:
@@ -81,6 +91,12 @@ class ExampleReader:
             sample, collate = [rows_of(collated(collate, [item], owner))[0] for item in sample], default_collate
         template = Template.of(sample[0], self.roles)
         whole, lacking = zip(*(template.complete(item, owner) for item in items), strict=True)
+        borrowed = frozenset().union(*lacking)
+        labels = self._labels(concept, items, template, borrowed, owner)
+        if labels is not None:
+            whole = tuple(
+                with_label(*pair, template, self.class_names, owner) for pair in zip(whole, labels, strict=True)
+            )
         inputs = [node_at(item, template.main) for item in whole]
         profile = InputProfile.of([node_at(item, template.main) for item in sample])
         profile.check(inputs, owner, size=self.checks_size, scale=concept.check_scale)
@@ -94,12 +110,27 @@ class ExampleReader:
             codes[ids] = hashes(batch, self.layout).numpy()
             total += sketches(batch, self.layout).sum(0)
 
-        borrowed, variations = frozenset().union(*lacking), None
+        variations = None
         if borrowed:
             variants = [Template.of(like, self.roles).complete(items[0], owner).item for like in sample[:_DONORS]]
             variations = collated(collate, variants[:1] * len(variants), owner), collated(collate, variants, owner)
-        groups = _group_ids(concept.groups, len(items), owner)
-        return ExampleSet(owner, chunks, groups, fingerprint(total), codes, borrowed, variations)
+        groups = _groups(concept.groups, chunks, borrowed, owner)
+        return ExampleSet(owner, chunks, groups, labels is not None, fingerprint(total), codes, borrowed, variations)
+
+    def _labels(
+        self, concept: Concept, items: list[Item], template: Template, borrowed: frozenset[FieldPath], owner: str
+    ) -> list[object] | None:
+        """With labels, the model's outputs on the examples count, so they must have every field that it reads."""
+        lacking = borrowed & self.roles.inputs
+        if concept.labels is None:
+            source = concept.examples
+            return None if lacking else carried_labels(source, items, template, self.validation_set, self.class_names)
+        if lacking:
+            fields = ", ".join(sorted(map(describe, lacking)))
+            raise TCAVError(
+                f"{owner} has `labels` but lacks {fields}, which the model reads. Give its items every field."
+            )
+        return given_labels(concept.labels, len(items), owner)
 
 
 def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader: ExampleReader) -> Reference:
@@ -108,7 +139,8 @@ def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader:
 
     def read(concept: Concept, owner: str) -> ExampleSet:
         source = concept.examples
-        key = (os.fspath(source) if isinstance(source, str | os.PathLike) else id(source), id(concept.groups))
+        place = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        key = (place, id(concept.groups), id(concept.labels))
         if key not in known:
             known[key] = reader.read(concept, owner)
         return known[key]
@@ -117,7 +149,7 @@ def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader:
         if source is None:
             return ()
         names = list(source) if isinstance(source, list | tuple) else [source]
-        if not any(isinstance(other, str) and other in sets for other in names):
+        if not any(isinstance(other, str) and other in concepts for other in names):
             return (read(as_concept(source), f"The negative set of {name!r}"),)
         others = [other for other in sets if other != name]
         for other in names:
@@ -126,7 +158,9 @@ def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader:
         return tuple(dict.fromkeys(sets[str(other)] for other in names))
 
     given_pool = None if pool is None else read(as_concept(pool), "The `random` pool")
-    sets = {name: read(concept, f"Concept {name!r}") for name, concept in concepts.items()}
+    sets = {
+        name: read(concept, f"Concept {name!r}") for name, concept in concepts.items() if concept.examples is not None
+    }
     return Reference(given_pool, sets, {name: negatives_of(name, concepts[name].negatives) for name in sets})
 
 
@@ -140,13 +174,20 @@ def collated(collate: Collate, items: list[Item], owner: str) -> Batch:
         ) from error
 
 
-def _group_ids(groups: object, count: int, owner: str) -> tuple[Hashable, ...] | None:
-    if groups is None:
+def _groups(
+    source: object, chunks: Sequence[Chunk], borrowed: frozenset[FieldPath], owner: str
+) -> tuple[Hashable, ...] | None:
+    if source is None:
         return None
-    ids = groups.tolist() if hasattr(groups, "tolist") else list(cast(Iterable[Hashable], groups))
-    ids = [group.item() if hasattr(group, "item") else group for group in ids]
-    if len(ids) != count:
-        raise TCAVError(f"{owner} has {count} examples but {len(ids)} `groups`. Give one id for each.")
-    if any(group is None or group != group for group in ids):
-        raise TCAVError(f"{owner} has a missing id in `groups`. Give every example a group.")
-    return tuple(ids)
+    count = sum(len(chunk.ids) for chunk in chunks)
+    if names_a_field(source):
+        if any(path[-1] == source for path in borrowed):
+            raise TCAVError(
+                f"{owner} has no field {source!r} for its `groups`. Give a list with an id for each example."
+            )
+        values = np.empty(count, dtype=object)
+        for batch, ids in chunks:
+            values[ids] = read_field(source, batch, len(ids), f"The `groups` of {owner}")
+    elif len(values := as_array(source)) != count:
+        raise TCAVError(f"{owner} has {count} examples but {len(values)} `groups`. Give one id for each.")
+    return group_ids(values, owner)

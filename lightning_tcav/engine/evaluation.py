@@ -1,21 +1,25 @@
 """One evaluation: from what was kept of a validation to its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.engine import frames
 from lightning_tcav.engine.analyses import analyses_for
-from lightning_tcav.engine.analyses.protocol import Analysis, Context, ScoredBatch
+from lightning_tcav.engine.analyses.protocol import Analysis, Context, Objective, ScoredBatch
 from lightning_tcav.engine.analyses.scores import ScoreAnalysis
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.fitting import Progress, fit_cavs
 from lightning_tcav.engine.passes import run_passes
 from lightning_tcav.engine.plan import EvaluationPlan
 from lightning_tcav.engine.provenance import describe
+from lightning_tcav.engine.selection import Chosen
 from lightning_tcav.results.result import TCAVResult
 
 
@@ -32,27 +36,40 @@ def evaluate(
         context = Context(plan, probe, sample, fit_cavs(plan, probe, sample, progress))
         with ranks.together():
             scores = ScoreAnalysis(context)
-            analyses = [scores, *analyses_for(context)]
-        run_passes(plan, sample.chunks(), sample.scored, partial(_score, context, analyses, progress))
+            analyses = [scores, *analyses_for(context, scores)]
+        for examples, interested in _audiences(analyses):
+            run_passes(plan, sample.chunks(), examples, partial(_score, context, interested, progress))
         for analysis in analyses:
             analysis.merge(ranks)
         with ranks.together():
             tables = {name: table for analysis in analyses for name, table in analysis.tables().items()}
-            provenance = describe(plan, sample) | dict(stamp)
+            provenance = describe(context) | dict(stamp)
             return TCAVResult(tables, provenance, frames.main_cavs(context.cavs), scores.histograms())
 
 
-def _score(context: Context, analyses: Sequence[Analysis], progress: Progress, batch: Batch, ids: Rows) -> None:
-    """Differentiate each example's own targets, and hand the outcome to every analysis."""
-    plan, probe, task = context.plan, context.probe, context.plan.task
-    counted = torch.from_numpy(ids >= 0)
+def _audiences(analyses: Sequence[Analysis]) -> Iterator[tuple[Chosen, list[Analysis]]]:
+    """Split the examples by which analyses want them, so that each example is passed once and for those alone."""
+    audience = sum(analysis.examples.astype(np.int64) << bit for bit, analysis in enumerate(analyses))
+    for code in np.unique(audience)[::-1].tolist():
+        if interested := [analysis for bit, analysis in enumerate(analyses) if code >> bit & 1]:
+            yield audience == code, interested
+
+
+def _score(context: Context, analyses: Sequence[Analysis], progress: Progress, loaded: Batch, ids: Rows) -> None:
+    """Differentiate each example's own targets, and hand the outcome to the analyses."""
+    plan, probe, task = context.plan, context.probe, context.task
+    batch, counted = plan.runtime.place(loaded), torch.from_numpy(ids >= 0)
     members = task.members(context.sample.lines.labels[ids]) & counted[:, None]
     rounds = [target.to(plan.runtime.device) for target in task.rounds(members, fixed=plan.spec.is_sharded)]
+    objectives = list(dict.fromkeys(analysis.objective for analysis in analyses if analysis.objective))
+    gradients: dict[Objective, list[Mapping[str, Tensor]]] = {objective: [] for objective in objectives}
     with probe.trace(batch) as trace:
-        gradients = [probe.gradients(trace, task.weights(target), again=target is not rounds[-1]) for target in rounds]
-    for by_layer in gradients:
-        plan.spec.check_widths(by_layer, "A validation batch")
-    scored = ScoredBatch(probe, batch, ids, trace, rounds, gradients)
+        for objective, target in product(objectives, rounds):
+            is_last = objective is objectives[-1] and target is rounds[-1]
+            by_layer = probe.gradients(trace, objective(task, trace.outputs, target), again=not is_last)
+            plan.spec.check_widths(by_layer, "A validation batch")
+            gradients[objective].append(by_layer)
+    scored = ScoredBatch(probe, loaded, batch, ids, trace, rounds, gradients)
     for analysis in analyses:
         analysis.update(scored)
     progress(int(counted.sum()))

@@ -1,26 +1,25 @@
 """Fitting every concept's CAVs at every layer, on the weights of one validation."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.concept import corrected_name
+from lightning_tcav.data.edits import Editor
 from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
-from lightning_tcav.data.reference import Chunk, ExampleSet
+from lightning_tcav.data.reference import Chunk
 from lightning_tcav.engine.collector import ValidationSample
-from lightning_tcav.engine.passes import run_passes
+from lightning_tcav.engine.designs import MatrixLayout, concept_designs
+from lightning_tcav.engine.passes import regrouped, run_passes
 from lightning_tcav.engine.plan import EvaluationPlan
+from lightning_tcav.engine.selection import PAIRS
 from lightning_tcav.model.probe import Probe
 from lightning_tcav.stats.activations import ActivationMatrix
 from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs
 from lightning_tcav.stats.external import as_estimator
-from lightning_tcav.stats.resampling import plan_contrast, plan_random_concepts
 
 Progress = Callable[[int], object]  # Is told how many examples each pass has covered.
 
@@ -37,75 +36,73 @@ class FittedCAVs:
 
 
 def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progress: Progress) -> FittedCAVs:
-    """A collective. The activation matrices hold the validation's pool, if it is needed, and then each set."""
-    ranks, device, sets = plan.runtime.ranks, plan.runtime.work_device, plan.reference.sets
-    starts = list(accumulate((examples.size for examples in sets), initial=len(sample.pool)))
-    rows = {examples: range(start, start + examples.size) for examples, start in zip(sets, starts, strict=False)}
+    """A collective: each rank passes its share of the examples, and all get all the activations."""
+    ranks, device = plan.runtime.ranks, plan.runtime.work_device
+    edited = {name: _edited_pool(plan, sample, editor) for name, editor in plan.editors.items()}
     with ranks.together():
+        layout = MatrixLayout.of(plan, sample, {name: positions for name, (_, positions) in edited.items()})
         matrices = {
-            name: torch.zeros(starts[-1], width, dtype=plan.spec.dtype, device=device)
+            name: torch.zeros(layout.blocks[-1].stop, width, dtype=plan.spec.dtype, device=device)
             for name, width in plan.spec.widths.items()
         }
 
-    def fill(owner: str, chunks: Iterable[Chunk], destination: Rows) -> None:
-        run_passes(plan, chunks, destination >= 0, partial(_store, plan, probe, matrices, owner, destination, progress))
+    def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
+        """Put the activations of the examples `ids`, which are among `count`, into `rows`."""
+        destination = np.full(count, -1)
+        destination[ids] = list(rows)
 
-    destination = np.full(len(sample.scored), -1)
-    destination[sample.pool] = np.arange(len(sample.pool))
-    fill("A validation batch", sample.chunks(), destination)
-    for examples, span in rows.items():
-        own = np.arange(span.start, span.stop)
-        fill(examples.owner, examples.chunks, np.where(own % ranks.size == ranks.rank, own, -1))
+        def store(batch: Batch, ids: Rows) -> None:
+            activations = probe.activations(plan.runtime.place(batch))
+            plan.spec.check_widths(activations, owner)
+            _store(matrices, activations, np.where(ids >= 0, destination[ids], -1))
+            progress(int((ids >= 0).sum()))
+
+        run_passes(plan, chunks, destination >= 0, store)
+
+    validated = np.concatenate([sample.pool, sample.rare])
+    fill("A validation batch", sample.chunks(), validated, range(len(validated)), len(sample.keys))
+    for examples, rows in layout.sets.items():
+        own = np.flatnonzero(np.array(rows) % ranks.size == ranks.rank)
+        fill(examples.owner, examples.chunks, own, np.array(rows)[own], examples.size)
+    for name, (chunks, positions) in edited.items():
+        fill(f"The edit of {name!r}", chunks, sample.pool[positions], layout.edited[name], len(sample.keys))
     for matrix in matrices.values():
         ranks.add_up(matrix)  # Each row is zero on all ranks but one.
 
     with ranks.together():
-        pool = rows[plan.reference.pool] if plan.reference.pool else range(len(sample.pool))
-        designs, estimator = _designs(plan, rows, pool), as_estimator(plan.options.estimator)
-        spans = list(dict.fromkeys([pool, *rows.values()]))
-        layers = {name: LayerCAVs(ActivationMatrix(a, spans, pool), designs, estimator) for name, a in matrices.items()}
-    return FittedCAVs(designs, layers, pool)
+        designs, estimator = concept_designs(plan, sample, layout), as_estimator(plan.options.estimator)
+        layers = {
+            name: LayerCAVs(ActivationMatrix(matrix, layout.blocks, layout.pool), designs, estimator)
+            for name, matrix in matrices.items()
+        }
+    return FittedCAVs(designs, layers, layout.pool)
 
 
-def _store(
-    plan: EvaluationPlan,
-    probe: Probe,
-    matrices: Mapping[str, Tensor],
-    owner: str,
-    destination: Rows,
-    progress: Progress,
-    batch: Batch,
-    ids: Rows,
-) -> None:
-    activations = probe.activations(batch)
-    plan.spec.check_widths(activations, owner)
-    wanted = np.flatnonzero(ids >= 0)
-    source, target = torch.tensor(np.stack([wanted, destination[ids[wanted]]]), device=plan.runtime.work_device)
+def _store(matrices: Mapping[str, Tensor], activations: Mapping[str, Tensor], rows: Rows) -> None:
+    wanted = np.flatnonzero(rows >= 0)
     for name, vectors in activations.items():
-        vectors = vectors.to(matrices[name])
-        matrices[name].index_copy_(0, target, vectors if len(wanted) == len(ids) else vectors[source])
-    progress(len(wanted))
+        matrix = matrices[name]
+        source, target = torch.tensor(np.stack([wanted, rows[wanted]]), device=matrix.device)
+        vectors = vectors.to(matrix)
+        matrix.index_copy_(0, target, vectors if len(wanted) == len(rows) else vectors[source])
 
 
-def _designs(plan: EvaluationPlan, rows: Mapping[ExampleSet, range], pool: range) -> list[ConceptDesign]:
-    reference, options, device = plan.reference, plan.options, plan.runtime.work_device
-    groups: dict[range, tuple[Hashable, ...]] = {pool: tuple(("row", row) for row in pool)}
-    groups |= {span: examples.groups or tuple(("row", row) for row in span) for examples, span in rows.items()}
-    contrasts = {}
-    for name, examples in reference.concepts.items():
-        spans = (rows[examples], *([rows[negatives] for negatives in reference.negatives[name]] or [pool]))
-        ids = tuple(group for span in spans for group in groups[span])
-        contrasts[name] = plan_contrast(name, spans, ids, options.draws, options.seed, device)
-    baselines = {
-        size: plan_random_concepts(pool, size, options.draws, options.seed, device)
-        for size in {contrast.size for contrast in contrasts.values()}
-    }
-    designs = []
-    for name, contrast in contrasts.items():
-        concept, baseline = options.named[name], baselines[contrast.size]
-        designs.append(ConceptDesign(name, contrast, baseline))
-        if concept.nuisance:
-            designs.append(
-                ConceptDesign(corrected_name(name, concept), contrast, baseline, contrasts[concept.nuisance])
-            )
-    return designs
+def _edited_pool(plan: EvaluationPlan, sample: ValidationSample, editor: Editor) -> tuple[list[Chunk], Rows]:
+    """This rank's edited batches, and the positions in the pool of the first examples that the edit changes."""
+    ranks, position_of = plan.runtime.ranks, np.full(len(sample.keys), -1)
+    position_of[sample.pool] = np.arange(len(sample.pool))
+    chunks: list[Chunk] = []
+    changed: list[int] = []
+    for start in range(0, len(sample.pool), 2 * PAIRS):  # Most edits change enough of the first few.
+        with ranks.together():
+            wanted = (position_of >= start) & (position_of < start + 2 * PAIRS)
+            for batch, ids in regrouped(plan, sample.chunks(), wanted):
+                edited = editor(batch, sample.keys[ids])
+                chunks.append(Chunk(edited.batch, np.where(edited.changed, ids, -1)))
+        own = [position_of[id_] for chunk in chunks for id_ in chunk.ids if id_ >= 0]
+        changed = sorted(position for positions in ranks.gather(own) for position in positions)
+        if len(changed) >= PAIRS:
+            break
+    if not changed:
+        raise editor.changes_nothing()
+    return chunks, np.array(changed[:PAIRS])

@@ -8,7 +8,7 @@ import torch
 
 from lightning_tcav.data.reference import Reference
 from lightning_tcav.engine.options import Options
-from lightning_tcav.engine.selection import POOL_SIZE
+from lightning_tcav.engine.selection import PAIRS, PER_VALUE, POOL_SIZE
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.spec import ModelSpec
 from lightning_tcav.model.task import Task
@@ -34,10 +34,13 @@ class Job:
     def of(cls, spec: ModelSpec, task: Task, reference: Reference, options: Options, validation: int | None) -> "Job":
         pool = reference.pool.size if reference.pool else min(validation or POOL_SIZE, POOL_SIZE)
         contrasts = []
-        for name, examples in reference.concepts.items():
-            size = examples.size + (sum(negatives.size for negatives in reference.negatives[name]) or pool)
-            contrasts += [size] * (2 if options.named[name].nuisance else 1)
         total = pool + sum(examples.size for examples in reference.sets if examples is not reference.pool)
+        for name, concept in options.named.items():
+            if examples := reference.concepts.get(name):
+                size = examples.size + (sum(negatives.size for negatives in reference.negatives[name]) or pool)
+            else:
+                size, total = (2 * PAIRS, total + PAIRS) if concept.edit else (pool + PER_VALUE, total + PER_VALUE)
+            contrasts += [size] * (2 if concept.nuisance else 1)
         is_external = not isinstance(options.estimator, str)
         return cls(
             spec.widths, spec.dtype.itemsize, total, tuple(contrasts), len(task.names), options.draws, is_external

@@ -1,6 +1,6 @@
 """Evaluating without a Trainer: we run the loader ourselves, on the device that the model is on."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from lightning_tcav.data import loaders
 from lightning_tcav.data.fields import Batch, Item, copy_of, map_tensors
 from lightning_tcav.data.layout import rows_of
 from lightning_tcav.data.validation import ValidationData
-from lightning_tcav.engine.collector import Collector, ValidationSample
+from lightning_tcav.engine.collector import Collector, Delivery, ValidationSample
 from lightning_tcav.engine.evaluation import evaluate
 from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.plan import EvaluationPlan, build_plan
@@ -42,10 +42,18 @@ class OwnedLoader(NamedTuple):
 
 @dataclass(frozen=True)
 class Prepared:
-    """A plan and the validation examples. The model's weights may change between calls of `score`."""
+    """A plan and the validation examples."""
 
     plan: EvaluationPlan
     sample: ValidationSample
+
+    def for_new_weights(self, progress: bool = False) -> "Prepared":
+        """The examples stay good, but any outputs kept with them do not."""
+        plan, data = self.plan, self.sample.data
+        if not plan.needs_all_outputs:
+            return self
+        with private_randomness(plan.options.seed, plan.runtime.device):
+            return Prepared(plan, _collect(plan, data, map(copy_of, cast(Iterable[Batch], data.loader)), progress))
 
     def score(self, progress: bool = False, **stamp: object) -> TCAVResult:
         plan, sample = self.plan, self.sample
@@ -67,12 +75,19 @@ def prepare(model: nn.Module, data: object, options: Options, progress: bool = F
         batches = map(copy_of, cast(Iterable[Batch], validation.loader))
         first = list(islice(batches, 1))
         plan = build_plan(model, options, _runtime(model, owned, device, dtype), validation, next(iter(first), None))
-        collector = Collector(plan, validation)
-        with _bar("Reading the validation data", validation.size, progress) as bar:
-            for batch in chain(first, batches):
-                collector.add(batch)
-                bar.update(plan.layout.size_of(batch))
-        return Prepared(plan, collector.finish())
+        return Prepared(plan, _collect(plan, validation, chain(first, batches), progress))
+
+
+def _collect(plan: EvaluationPlan, data: ValidationData, batches: Iterable[Batch], progress: bool) -> ValidationSample:
+    collector = Collector(plan, data)
+    with _bar("Reading the validation data", data.size, progress) as bar:
+        for batch in batches:
+            collector.add(Delivery(batch))
+            bar.update(plan.layout.size_of(batch))
+    sample = collector.finish()
+    if data.size is None:
+        plan.annotations.check_count(len(sample.keys))
+    return sample
 
 
 def validation_loader(datamodule: object, index: int = 0) -> OwnedLoader:
@@ -121,7 +136,7 @@ def _as_loader(data: object) -> object:
         return loaders.in_order(data, data.batch_size or _BATCH_SIZE) if reordered or data.generator else data
     if isinstance(data, Dataset) or (isinstance(data, Sized) and hasattr(data, "__getitems__")):
         return DataLoader(cast(Dataset[Item], data), batch_size=_BATCH_SIZE)
-    return data
+    return list(data) if isinstance(data, Iterator) else data
 
 
 def _bar(description: str, total: int | None, shown: bool) -> "tqdm[None]":

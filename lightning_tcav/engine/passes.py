@@ -16,13 +16,13 @@ _MAX_FORMS = 64  # Of batches that are waiting to be filled.
 def run_passes(
     plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen, work: Callable[[Batch, Rows], None]
 ) -> None:
-    """Call `work(batch, ids)` until each wanted example has been in one batch. Other examples have the id -1.
+    """Call `work(batch, ids)` until each wanted example has been in one batch on the host. Other examples have the id -1.
 
     A model's pass may be a collective, as under FSDP or with CLIP's gathered features. So all ranks make equally
     many, of equal sizes, and a rank that has run out repeats examples. A failure on one rank stops all.
     """
     ranks, layout = plan.runtime.ranks, plan.layout
-    waiting = _regrouped(plan, chunks, wanted)
+    waiting = regrouped(plan, chunks, wanted)
     while True:
         with ranks.together():
             chunk = next(waiting, None)
@@ -34,10 +34,10 @@ def run_passes(
             if len(ids) != size and layout.is_divisible:
                 rows = np.arange(size).clip(max=len(ids) - 1)
                 batch, ids = layout.take(batch, rows), np.where(rows == np.arange(size), ids[rows], -1)
-            work(plan.runtime.place(batch), ids)
+            work(batch, ids)
 
 
-def _regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen) -> Iterator[Chunk]:
+def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen) -> Iterator[Chunk]:
     layout = plan.layout
     unfilled: dict[Hashable, list[Chunk]] = {}
 

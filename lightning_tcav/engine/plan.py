@@ -1,9 +1,9 @@
 """Everything about a measurement that stays the same from one validation to the next."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -12,18 +12,20 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lightning_tcav.data import loaders
+from lightning_tcav.data.columns import names_a_field, read_field
+from lightning_tcav.data.edits import Editor
 from lightning_tcav.data.fields import Batch, Item, bytes_of, copy_of, describe, node_at
 from lightning_tcav.data.fingerprint import hashes
 from lightning_tcav.data.layout import BatchLayout, Rows
-from lightning_tcav.data.reference import ExampleReader, Reference, collated, read_reference
+from lightning_tcav.data.reference import ExampleReader, ExampleSet, Reference, collated, read_reference
 from lightning_tcav.data.sources import Transform
 from lightning_tcav.data.validation import Collate, ValidationData
 from lightning_tcav.engine import memory
+from lightning_tcav.engine.annotations import Annotations
 from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.runtime import Runtime
-from lightning_tcav.engine.subgroups import subgroups_of
 from lightning_tcav.errors import TCAVError
-from lightning_tcav.model.isolation import Reset, isolated
+from lightning_tcav.model.isolation import Reset, isolated, seed_everything
 from lightning_tcav.model.lineage import StepRecorder
 from lightning_tcav.model.probe import Probe
 from lightning_tcav.model.readers import AdapterReader, ForwardReader, Reader, Reading, StepReader, rehearse
@@ -45,6 +47,9 @@ class EvaluationPlan:
     spec: ModelSpec
     task: Task
     reference: Reference
+    labels: Mapping[str, Tensor]  # Of the examples of each concept that has them.
+    editors: Mapping[str, Editor]
+    annotations: Annotations
     layout: BatchLayout  # Of batches as the loader gives them.
     collate: Collate
     batch_size: int  # Of our own passes.
@@ -62,6 +67,11 @@ class EvaluationPlan:
     @property
     def example_bytes(self) -> int:
         return max(bytes_of(self.pair) // 2, 1)
+
+    @property
+    def needs_all_outputs(self) -> bool:
+        """Whether a concept's reliance compares the outputs of validation examples."""
+        return bool(self.labels) or any(concept.column is not None for concept in self.options.named.values())
 
     @cached_property
     def can_join_batches(self) -> bool:
@@ -108,9 +118,18 @@ def read_labels(reading: Reading, batch: Batch, size: int) -> Tensor:
     return reading.as_labels(None if reading.label_path is None else node_at(batch, reading.label_path), size)
 
 
+def labels_of(probe: Probe, batch: Batch) -> Tensor:
+    """The labels of a batch on the model's device, by a pass if need be."""
+    reading, size = probe.reader.reading, probe.layout.size_of(batch)
+    if reading.labels_need_a_pass:
+        return reading.as_labels(probe.labels(batch), size)
+    return read_labels(reading, batch, size)
+
+
 @contextmanager
 def _isolated(model: nn.Module, options: Options, runtime: Runtime, collate: Collate) -> Iterator[Reset]:
-    with isolated(model, runtime.device, options.seed, others=[runtime.datamodule, collate]) as reset:
+    edits = [concept.edit for concept in options.named.values()]
+    with isolated(model, runtime.device, options.seed, others=[runtime.datamodule, collate, *edits]) as reset:
         yield reset
 
 
@@ -153,7 +172,7 @@ def _find_reader(
         batch = copy_of(runtime.place(pair))
         if options.forward is not None:
             return AdapterReader.of(model, options.forward, batch), None
-        return ForwardReader.of(model, batch, ignored_key=options.subgroups), None
+        return ForwardReader.of(model, batch, _keys_for_us(options)), None
 
 
 def _plan_for(
@@ -175,12 +194,25 @@ def _plan_for(
         placed = runtime.place(pair), runtime.place(triple)
         layout = BatchLayout.of(pair, triple, roles, padding_id)
         transform = options.transform or cast(Transform | None, data.attribute("transform"))
-        examples = ExampleReader(sample, data.collate, roles, layout, data.batch_size, transform, not earlier_task)
+        names = [str(name) for name in _class_names(model, data, is_recoded=False) or ()]
+        examples = ExampleReader(
+            sample, data.collate, roles, layout, data.batch_size, transform, data.dataset, names, not earlier_task
+        )
         reference = read_reference(options.named, options.random, examples)
         steps = range(0, len(sample), data.batch_size)
         batches = [collated(data.collate, sample[start : start + data.batch_size], _VALIDATION) for start in steps]
         if options.subgroups is not None:
-            subgroups_of(options.subgroups, placed[0], 2)
+            read_field(options.subgroups, placed[0], 2, "`subgroups`")
+        labelled = _labelled(options, reference)
+        annotations = Annotations.of(options.named, labelled)
+        annotations.check(data, runtime.ranks.size)
+        annotations.read(pair, np.zeros(2, dtype=np.int64), {})
+        seed_with = partial(seed_everything, device=torch.device("cpu"))
+        editors = {
+            name: Editor.of(repr(name), concept.edit, layout, seed_with, batches)
+            for name, concept in options.named.items()
+            if concept.edit is not None
+        }
 
     with runtime.ranks.together():
         probe = Probe(reader, BatchLayout.of(*placed, roles, padding_id), runtime.precision, reset, layers={})
@@ -190,7 +222,7 @@ def _plan_for(
             spec.output_width,
             _sample_labels(batches, probe, runtime) if seen_labels is None else seen_labels,
             reader.reading.family,
-            _class_names(model, data, reader.reading),
+            _class_names(model, data, reader.reading.labels_need_a_pass and bool(roles.labels)),
             options.chosen_targets,
         )
         plan = EvaluationPlan(
@@ -200,6 +232,9 @@ def _plan_for(
             spec,
             task,
             reference,
+            {name: _concept_labels(examples, task, probe, runtime) for name, examples in labelled.items()},
+            editors,
+            annotations,
             layout,
             data.collate,
             batch_size=spec.cpu_batch_size if runtime.device.type == "cpu" else data.batch_size,
@@ -239,24 +274,50 @@ def _variations(reference: Reference, reader: Reader, layout: BatchLayout, runti
 
 
 def _sample_labels(batches: Sequence[Batch], probe: Probe, runtime: Runtime) -> Tensor:
-    reading, found = probe.reader.reading, list[Tensor]()
-    for batch in map(runtime.place, batches):
-        size = probe.layout.size_of(batch)
-        if not reading.labels_need_a_pass:
-            found.append(read_labels(reading, batch, size))
-        elif sum(map(len, found)) < _LABELS_FROM_PASSES:
-            found.append(reading.as_labels(probe.labels(batch), size))
+    found: list[Tensor] = []
+    for batch in batches:
+        if not probe.reader.reading.labels_need_a_pass or sum(map(len, found)) < _LABELS_FROM_PASSES:
+            found.append(labels_of(probe, runtime.place(batch)))
     if len({labels.shape[1] for labels in found}) > 1:
         raise TCAVError("The labels differ in shape from batch to batch. Pass `forward=` and return 'labels' from it.")
     return torch.cat(found)
 
 
-def _class_names(model: nn.Module, data: ValidationData, reading: Reading) -> Sequence[object] | None:
+def _concept_labels(examples: ExampleSet, task: Task, probe: Probe, runtime: Runtime) -> Tensor:
+    """As the loss would get them, in the order of the examples."""
+    labels = torch.empty(examples.size, task.label_width)
+    for batch, ids in examples.chunks:
+        try:
+            labels[ids] = labels_of(probe, runtime.place(batch))
+            task.check_range(labels[ids])
+        except TCAVError as error:
+            raise TCAVError(f"{examples.owner} has labels that are not the task's. {error}") from error
+    return labels
+
+
+def _labelled(options: Options, reference: Reference) -> dict[str, ExampleSet]:
+    """The concepts to compare within classes. One with negatives or a nuisance has asked for another comparison."""
+    concepts = options.named
+    nuisances = {concept.nuisance for concept in concepts.values()}
+    return {
+        name: examples
+        for name, examples in reference.concepts.items()
+        if examples.is_labelled
+        and concepts[name].negatives is concepts[name].nuisance is None
+        and name not in nuisances
+    }
+
+
+def _keys_for_us(options: Options) -> list[object]:
+    sources = [source for concept in options.named.values() for source in (concept.column, concept.groups)]
+    return [source for source in (options.subgroups, *sources) if names_a_field(source)]
+
+
+def _class_names(model: nn.Module, data: ValidationData, is_recoded: bool) -> Sequence[object] | None:
     """The dataset's names fit only labels that reach the loss as the dataset numbers them."""
     if data.attribute("target_transform") is not None:
         return None
     classes = data.attribute("classes")
-    is_recoded = reading.labels_need_a_pass and bool(reading.roles.labels)
     if isinstance(classes, Sized) and not is_recoded:
         return list(cast(Sequence[object], classes))
     for module in (model, *model.children()):

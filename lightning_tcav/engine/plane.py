@@ -27,7 +27,7 @@ class Plane:
 
 def measure_plane(prepared: Prepared, concept: str) -> Plane:
     """The plan must have one layer."""
-    plan, task = prepared.plan, prepared.plan.task
+    plan, task = prepared.plan, prepared.sample.task
     target = 1 if task.kind == "binary" and not task.explicit else 0
     with plan.probing() as probe:
         fitted = fit_cavs(plan, probe, prepared.sample, lambda _: None)
@@ -49,9 +49,10 @@ def measure_plane(prepared: Prepared, concept: str) -> Plane:
             # Any example serves as a carrier: its activations are moved onto the plane.
             first = np.zeros(len(chunk), dtype=np.int64)
             batch = plan.runtime.place(plan.layout.take(plan.pair, first) if plan.layout.is_divisible else plan.pair)
-            start = probe.activations(batch)[layer]
+            with probe.trace(batch) as trace:
+                start = probe.pool(trace.values, trace.mask)[layer]
             step = (cavs.matrix.centre + chunk @ basis).to(start) - start
-            outputs = probe.outputs_after(batch, layer, step, probe.mask(batch, probe.run(batch)))
+            outputs = probe.outputs_after(batch, layer, step, trace)
             weights = task.weights(torch.full((len(chunk),), target, device=outputs.device))
             rival = outputs.masked_fill(weights != 0, -torch.inf).amax(1) if task.kind == "multiclass" else 0
             margins.append(((outputs * weights).sum(1) - rival).float().cpu())

@@ -1,29 +1,24 @@
 """The record of what a result measured."""
 
 import zlib
+from collections import Counter
 from functools import cache
 from importlib.metadata import version
 
+import numpy as np
 import torch
 
-from lightning_tcav.data.concept import corrected_name
 from lightning_tcav.data.fingerprint import Fingerprint, fingerprint
 from lightning_tcav.data.reference import ExampleSet
-from lightning_tcav.engine.collector import ValidationSample
-from lightning_tcav.engine.plan import EvaluationPlan
+from lightning_tcav.engine.analyses.protocol import Context
+from lightning_tcav.stats.cavs import ConceptDesign
 from lightning_tcav.version import VERSION
 
 
-def describe(plan: EvaluationPlan, sample: ValidationSample) -> dict[str, object]:
+def describe(context: Context) -> dict[str, object]:
     """Plain data only. The front that asked for the result adds the step."""
-    options, reference, task, forward = plan.options, plan.reference, plan.task, plan.options.forward
-    concepts: dict[str, dict[str, object]] = {}
-    for name, concept in options.named.items():
-        concepts[name] = {"examples": _mark(reference.concepts[name])}
-        if reference.negatives[name]:
-            concepts[name]["negatives"] = [_mark(examples) for examples in reference.negatives[name]]
-        if concept.nuisance:
-            concepts[corrected_name(name, concept)] = concepts[name] | {"nuisance": concept.nuisance}
+    plan, sample, task = context.plan, context.sample, context.task
+    options, reference, forward = plan.options, plan.reference, plan.options.forward
     return {
         "layers": list(plan.spec.layers),
         "pooling": {name: layer.pooling for name, layer in plan.spec.layers.items()},
@@ -39,8 +34,9 @@ def describe(plan: EvaluationPlan, sample: ValidationSample) -> dict[str, object
         "test": options.test,
         "seed": options.seed,
         "max_per_class": options.max_per_class,
-        "concepts": concepts,
+        "concepts": {design.name: _concept(context, design) for design in context.cavs.designs},
         "pool": _mark(reference.pool) if reference.pool else fingerprint(sample.lines.sketches[sample.pool].sum(0)),
+        "pool_is_given": reference.pool is not None,
         "validation": sample.fingerprint,
         "scored": int(sample.scored.sum()),
         "versions": dict(_versions()),
@@ -49,9 +45,37 @@ def describe(plan: EvaluationPlan, sample: ValidationSample) -> dict[str, object
     }
 
 
+def _concept(context: Context, design: ConceptDesign) -> dict[str, object]:
+    plan, sample, name = context.plan, context.sample, design.source
+    concept = plan.options.named[name]
+    record: dict[str, object] = {"evidence": design.evidence, "source": name, "expect": concept.expect}
+    if examples := plan.reference.concepts.get(name):
+        record["examples"] = _mark(examples)
+        if negatives := plan.reference.negatives[name]:
+            record["negatives"] = [_mark(part) for part in negatives]
+    if name in plan.labels:
+        record["labels"] = _checksum(sorted(plan.labels[name].round(decimals=3).tolist()))
+    if concept.edit:
+        record["edit"] = getattr(concept.edit, "__name__", type(concept.edit).__name__)
+    for amounts in sample.columns.get(name, ()):
+        if amounts.name == design.name:  # The inputs' sums, weighted by the column, tell which examples have it.
+            known = np.isfinite(amounts.values)
+            weighted = sample.lines.sketches[known].clone()
+            weighted[:, 2:] *= torch.tensor(amounts.values[known])[:, None]
+            record["column"] = fingerprint(weighted.sum(0))
+    if design.nuisance:
+        record["nuisance"] = concept.nuisance
+    return record
+
+
 def _mark(examples: ExampleSet) -> Fingerprint:
-    groups = {"groups": f"{zlib.crc32(ascii(list(examples.groups)).encode()):08x}"} if examples.groups else {}
+    """Groups are known by their sizes, which neither the examples' order nor the ids' spelling changes."""
+    groups = {"groups": _checksum(sorted(Counter(examples.groups).values()))} if examples.groups else {}
     return examples.fingerprint | groups
+
+
+def _checksum(value: object) -> str:
+    return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
 @cache

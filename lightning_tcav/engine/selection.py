@@ -13,6 +13,9 @@ from lightning_tcav.data.layout import Rows
 
 POOL_SIZE = 500
 MIN_PER_CLASS = 10
+PER_VALUE = 50  # Examples kept for each value of a column, however rare it is.
+BYSTANDERS = 128  # Examples of no target, which reliance needs for its other half.
+PAIRS = 100  # Edited examples that a CAV is fitted on.
 Keys = NDArray[np.uint64]
 Chosen = NDArray[np.bool_]
 
@@ -26,6 +29,11 @@ def keys_of(hashes: Rows, seed: int) -> Keys:
 def lowest(keys: Keys, count: int) -> Rows:
     """The examples with the lowest keys, in the order of those."""
     return np.argsort(keys, kind="stable")[:count]
+
+
+def lowest_among(keys: Keys, eligible: Chosen, count: int) -> Rows:
+    candidates = np.flatnonzero(eligible)
+    return candidates[lowest(keys[candidates], count)]
 
 
 def lowest_per_stratum(keys: Keys, examples: Rows, strata: Rows, cap: int | None, total: int | None = None) -> Chosen:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_tcav.compat.torch import plain_name
-from lightning_tcav.engine.offline import prepare
+from lightning_tcav.engine.offline import Prepared, prepare
 from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import history
@@ -36,11 +36,11 @@ def score_checkpoints(
         files.sort(key=lambda file: stamps[file]["step"] or 0)
     own = {k: v.detach().to("cpu", copy=True) if isinstance(v, Tensor) else v for k, v in model.state_dict().items()}
     results: list[TCAVResult] = []
-    prepared = None
+    prepared: Prepared | None = None
     try:
         for file in tqdm(files, desc="Checkpoints", delay=2, leave=False, disable=not progress):
             model.load_state_dict(_open(file, model, trust)[0])
-            prepared = prepared or prepare(model, data, options, progress)
+            prepared = prepared.for_new_weights(progress) if prepared else prepare(model, data, options, progress)
             history.extend(
                 results, prepared.score(progress, checkpoint=file.name, position=len(results), **stamps[file])
             )

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_tcav.compat.torch import without_reentrant_checkpointing
 from lightning_tcav.data.fields import Batch, copy_of, map_tensors
 from lightning_tcav.data.layout import BatchLayout
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.hooks import Site, Value, data_of, hooked, with_data
-from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
+from lightning_tcav.model.isolation import CloneInferenceTensors, Reset, replaced
 from lightning_tcav.model.pooling import Layer
 from lightning_tcav.model.readers import ModelOutput, Reader
 
@@ -31,6 +32,7 @@ class Trace:
     mask: Tensor | None
     offsets: dict[str, Tensor]
     values: dict[str, Value]
+    earlier: dict[nn.Module, object]  # What each of the probe's `prefix` returned.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Probe:
     layers: Mapping[str, Layer]
     stops_early: bool = False
     channels_last: bool = False
+    deepest: str = ""  # The layer that runs last.
+    prefix: tuple[nn.Module, ...] = ()  # Modules that are done by then, and need not run again for a move there.
 
     @property
     def sites(self) -> list[Site]:
@@ -58,12 +62,20 @@ class Probe:
         with self.precision():
             return self.reader.labels(copy_of(batch))
 
-    def visit(self, batch: Batch, sites: Sequence[Site], visit: Callable[[str, Value], Value | None]) -> ModelOutput:
-        """One pass, calling `visit(name, value)` at each site."""
+    def visit(
+        self,
+        batch: Batch,
+        sites: Sequence[Site],
+        visit: Callable[[str, Value], Value | None],
+        known: Mapping[nn.Module, object] | None = None,
+    ) -> ModelOutput:
+        """One pass, calling `visit(name, value)` at each site. Modules whose output is `known` do not run."""
 
         def attempt() -> ModelOutput:
             self.reset()
-            with hooked(sites, visit):
+            with hooked(sites, visit), ExitStack() as stack:
+                for module, output in (known or {}).items():
+                    stack.enter_context(replaced(module, "forward", partial(_constant, output)))
                 return self._call(batch)
 
         return _despite_inference_tensors(attempt)
@@ -96,7 +108,11 @@ class Probe:
         offsets: dict[str, Tensor] = {}
         values: dict[str, Value] = {}
         calls: list[str] = []
+        earlier: dict[nn.Module, object] = {}
         modes = ExitStack()
+
+        def remember(module: nn.Module, _inputs: object, output: object) -> None:
+            earlier[module] = map_tensors(output, Tensor.detach)
 
         def tap(name: str, value: Value) -> Value:
             # The step, or a frozen backbone, may run under its own `inference_mode` or `no_grad`.
@@ -115,13 +131,16 @@ class Probe:
                 record.clear()
             self.reset()
             # The outermost guard turns gradients on and, on the way out, puts back whatever `tap` changed.
-            with torch.inference_mode(False), modes, hooked(sites, tap), without_reentrant_checkpointing():
-                return self._call(batch)
+            with torch.inference_mode(False), modes, without_reentrant_checkpointing():
+                for module in self.prefix:
+                    modes.enter_context(module.register_forward_hook(remember))
+                with hooked(sites, tap):
+                    return self._call(batch)
 
         output = _despite_inference_tensors(attempt)
         _check_once(sites, calls)
         with hooked(sites, tap):  # Activation checkpointing repeats parts of the pass during backward.
-            yield Trace(output.outputs, self.mask(batch, output), offsets, values)
+            yield Trace(output.outputs, self.mask(batch, output), offsets, values, earlier)
 
     def gradients(self, trace: Trace, weights: Tensor, *, again: bool = False) -> dict[str, Tensor]:
         """Pooled gradients of `(weights * outputs).sum()`, in which each example has its own row."""
@@ -143,14 +162,14 @@ class Probe:
             pooled[name] = layer.gradients(with_data(trace.values[name], gradient), trace.mask) / scale
         return pooled
 
-    def outputs_after(self, batch: Batch, name: str, step: Tensor, mask: Tensor | None) -> Tensor:
+    def outputs_after(self, batch: Batch, name: str, step: Tensor, trace: Trace) -> Tensor:
         """The model's outputs once each example's pooled activations at `name` have moved by `step`."""
-        layer = self.layers[name]
+        layer, mask = self.layers[name], trace.mask
 
         def move(_name: str, value: Value) -> Value:
             return with_data(value, data_of(value) + layer.spread(step, value, mask))
 
-        return self.visit(batch, [layer.site], move).outputs.detach()
+        return self.visit(batch, [layer.site], move, trace.earlier if name == self.deepest else None).outputs.detach()
 
     def _call(self, batch: Batch) -> ModelOutput:
         batch = copy_of(batch)  # The step or the model may change it in place.
@@ -172,6 +191,10 @@ def _despite_inference_tensors(attempt: Callable[[], T]) -> T:
             raise
     with CloneInferenceTensors():  # It slows every operation, so it is not the first try.
         return attempt()
+
+
+def _constant(output: object, *_: object, **__: object) -> object:
+    return output
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The three ways to get outputs and labels from a batch: the user's step, `forward`, or the `forward=` option."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -119,10 +119,10 @@ class ForwardReader:
     reading: Reading
 
     @classmethod
-    def of(cls, model: nn.Module, batch: Batch, ignored_key: object) -> "ForwardReader":
-        """Try the call on `batch`. `ignored_key` names a field that is there for us and not for the model."""
+    def of(cls, model: nn.Module, batch: Batch, ignored_keys: Collection[object]) -> "ForwardReader":
+        """Try the call on `batch`. `ignored_keys` name fields that are there for us and not for the model."""
         parameters = _forward_parameters(model)
-        call, path = partial(_call_forward, model, parameters, ignored_key), customary_label_path(batch)
+        call, path = partial(_call_forward, model, parameters, ignored_keys), customary_label_path(batch)
         with StepRecorder(model, batch).recording() as record:
             outputs = _find_logits(call(batch))
         if path is None and as_rows(outputs).shape[1] > 1:
@@ -131,7 +131,7 @@ class ForwardReader:
         logits = record.origin(outputs).logits
         output = "the output of `forward`" + (f" before its {logits.link}" if logits else "")
         family = "softmax" if logits and logits.link == "softmax" else None
-        reading = Reading(_describe(output, path), Roles(), path, family=family)
+        reading = Reading(_describe(output, path), Roles(record.origin(outputs).fields), path, family=family)
         return cls(model, call, logits.trail if logits else None, reading)
 
     def outputs(self, batch: Batch) -> ModelOutput:
@@ -218,7 +218,9 @@ def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
     return list(inspect.signature(forward).parameters.values())
 
 
-def _call_forward(model: nn.Module, parameters: list[inspect.Parameter], ignored_key: object, batch: Batch) -> object:
+def _call_forward(
+    model: nn.Module, parameters: list[inspect.Parameter], ignored_keys: Collection[object], batch: Batch
+) -> object:
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
     if required == ["batch"] and (has_positions(batch) or isinstance(batch, Mapping)):
@@ -227,7 +229,7 @@ def _call_forward(model: nn.Module, parameters: list[inspect.Parameter], ignored
     if not isinstance(inputs, Mapping):
         return model(inputs)
     inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
-    tensors = {key for key, value in inputs.items() if isinstance(value, Tensor) and key != ignored_key}
+    tensors = {key for key, value in inputs.items() if isinstance(value, Tensor) and key not in ignored_keys}
     accepted = {p.name for p in named} | (tensors if any(p.kind is p.VAR_KEYWORD for p in parameters) else set())
     arguments = {key: value for key, value in inputs.items() if key in accepted}
     if arguments and arguments.keys() >= set(required):

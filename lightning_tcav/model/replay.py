@@ -1,8 +1,8 @@
 """Running the user's code only as far as a tensor that a recording found."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -16,14 +16,8 @@ from lightning_tcav.model.lineage import TRANSPARENT, StopStep, Trail, operation
 
 def run_to(trail: Trail, model: nn.Module, run: Callable[[], object]) -> Tensor:
     """Call `run()`, and stop it at the tensor that `trail` leads to, before it can log or count anything."""
-    catcher = _Catcher(trail)
-    with ExitStack() as stack, suppress(StopStep):
-        stack.enter_context(model.get_submodule(trail.module).register_forward_hook(catcher.module_returned))
-        for part in sharded_parts(model):
-            stack.enter_context(part.register_forward_pre_hook(catcher.shard_entered))
-            stack.enter_context(part.register_forward_hook(catcher.shard_left))
-        if trail.steps:
-            stack.enter_context(catcher)
+    catcher = Catcher(trail, stops=True)
+    with suppress(StopStep), catcher.watching(model):
         run()
     if catcher.found is None:
         raise TCAVError(
@@ -33,25 +27,40 @@ def run_to(trail: Trail, model: nn.Module, run: Callable[[], object]) -> Tensor:
     return catcher.found
 
 
-class _Catcher(TorchFunctionMode):
-    """Numbers the tensors that follow from a module's output as `StepRecorder` does."""
+class Catcher(TorchFunctionMode):
+    """Finds a trail's tensor, by numbering those that follow from a module's output as `StepRecorder` does.
 
-    def __init__(self, trail: Trail) -> None:
+    Args:
+        stops: Whether to end the run there. If not, the run may be the user's real step, and a copy is kept.
+    """
+
+    def __init__(self, trail: Trail, *, stops: bool) -> None:
         super().__init__()
         self.found: Tensor | None = None
-        self._trail = trail
+        self._trail, self._stops = trail, stops
         self._steps = WeakIdKeyDictionary()  # The steps that led to each tensor.
         self._occurrences = Counter[tuple[str, ...]]()
         self._open_shards = 0
 
-    def module_returned(self, _module: nn.Module, _inputs: object, output: object) -> None:
-        if not self._occurrences:
-            self._note(tensors_of([output])[self._trail.position], ())
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(model.get_submodule(self._trail.module).register_forward_hook(self._module_returned))
+            for part in sharded_parts(model) if self._stops else ():
+                stack.enter_context(part.register_forward_pre_hook(self._shard_entered))
+                stack.enter_context(part.register_forward_hook(self._shard_left))
+            if self._trail.steps:
+                stack.enter_context(self)
+            yield
 
-    def shard_entered(self, *_: object) -> None:
+    def _module_returned(self, _module: nn.Module, _inputs: object, output: object) -> None:
+        if not self._occurrences and self._trail.position < len(tensors := tensors_of([output])):
+            self._note(tensors[self._trail.position], ())
+
+    def _shard_entered(self, *_: object) -> None:
         self._open_shards += 1
 
-    def shard_left(self, *_: object) -> None:
+    def _shard_left(self, *_: object) -> None:
         self._open_shards -= 1
         self._stop_if_done()
 
@@ -76,11 +85,11 @@ class _Catcher(TorchFunctionMode):
     def _note(self, tensor: Tensor, steps: tuple[str, ...]) -> None:
         self._steps[tensor] = steps
         if (steps, self._occurrences[steps]) == (self._trail.steps, self._trail.occurrence):
-            self.found = tensor
+            self.found = tensor if self._stops else tensor.detach().clone()
         self._occurrences[steps] += 1
         self._stop_if_done()
 
     def _stop_if_done(self) -> None:
         # A sharded module must run to its end, where it frees its parameters and prepares the backward pass.
-        if self.found is not None and not self._open_shards:
+        if self._stops and self.found is not None and not self._open_shards:
             raise StopStep

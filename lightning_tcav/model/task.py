@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import torch
@@ -67,10 +67,20 @@ class Task:
     def has_one_class_each(self) -> bool:
         return self.kind in ("multiclass", "binary")
 
-    def check(self, labels: Tensor) -> None:
-        """Refuse labels that do not fit this reading, which was made from a sample of them."""
+    def settled(self, labels: Tensor) -> "Task":
+        """The task given all the labels. It refuses any that do not fit this reading, which came from a sample."""
         if (kind := _infer_kind(self.width, labels, self.family)) != self.kind:
             raise TCAVError(f"The first labels looked like {self.kind}, but all of them like {kind}. {ADAPTER_HINT}")
+        # No sample can tell one-hot classes from several labels that seldom come together. Both pick the same examples.
+        is_one_hot = kind == "multilabel" and self.family is None and bool((labels.clamp(min=0).sum(1) == 1).all())
+        return replace(self, kind="multiclass") if is_one_hot else self
+
+    def check_range(self, labels: Tensor) -> None:
+        highest = {"multiclass": self.width - 1 if labels.shape[1] == 1 else 1, "regression": torch.inf}.get(
+            self.kind, 1
+        )
+        if labels.numel() and labels.nan_to_num(0).max() > highest:
+            raise TCAVError(f"One is {labels.nan_to_num(0).max():g}, but the highest class is {highest}.")
 
     def class_of(self, labels: Tensor) -> Tensor:
         """Each example's class, or -1 if it has none. Only for tasks with one class each."""
@@ -79,6 +89,11 @@ class Task:
             return index.where(highest > 0, -1)
         values = labels[:, 0].nan_to_num(-1, -1, -1)
         return (values if self.kind == "multiclass" else values > 0.5).long().where(values >= 0, -1)
+
+    def has_label(self, labels: Tensor) -> Tensor:
+        if self.kind == "regression":
+            return torch.ones(len(labels), dtype=torch.bool)
+        return self.class_of(labels) >= 0 if self.has_one_class_each else (labels >= 0).any(1)
 
     def members(self, labels: Tensor) -> Tensor:
         """`(examples, targets)`: whether each example counts for each target."""
@@ -118,6 +133,41 @@ class Task:
         if self.kind == "binary":
             return (2.0 * classes - 1) * counted
         return ((classes == torch.arange(self.width, device=target.device)) & counted).float()
+
+    def margin_weights(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Weights whose sum with the outputs has the gradient of the target's log-odds against all other classes.
+
+        Unlike a logit's, that gradient does not change when one term is added to all the logits.
+        """
+        own = self.weights(target)
+        rivals = outputs.detach().float().masked_fill(own != 0, -torch.inf).softmax(1).nan_to_num(0)
+        return own - rivals * (target >= 0)[:, None]
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """`(examples, targets)`. For a regression, the outputs themselves."""
+        outputs = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
+        if self.kind == "binary":
+            outputs = torch.cat([-outputs, outputs], dim=1)
+        if self.kind != "regression":
+            outputs = outputs.softmax(1) if self.kind == "multiclass" else outputs.sigmoid()
+        return outputs[:, list(self.classes)]
+
+    def halves(self, labels: Tensor) -> Tensor:
+        """`(examples, 2, targets)`: whether each example is of the target's class, and whether surely of another."""
+        own = self.members(labels)
+        if self.kind == "regression":
+            return torch.stack([own, ~own], dim=1)
+        is_known = self.class_of(labels)[:, None] >= 0 if self.has_one_class_each else labels[:, self.classes] >= 0
+        return torch.stack([own, is_known & ~own], dim=1)
+
+    def flips(self, before: Tensor, after: Tensor) -> Tensor:
+        """`(examples, targets)`: 1 where the prediction changes. NaN for a regression."""
+        if self.kind == "multiclass":
+            differs = (before.argmax(1) != after.argmax(1))[:, None]
+        else:
+            differs = ((before > 0) != (after > 0))[:, list(self.classes) if self.width > 1 else [0]]
+        flips = differs.float().expand(-1, len(self.classes))
+        return flips * torch.nan if self.kind == "regression" else flips
 
     def predicted(self, outputs: Tensor, weights: Tensor) -> Tensor:
         """1 where the model predicts the target that `weights` picks, 0 where not, NaN for regression."""

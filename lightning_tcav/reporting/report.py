@@ -54,11 +54,17 @@ def write_report(subject: TCAVResult | Sequence[TCAVResult] | Comparison, path: 
         changes=comparison and _table(comparison.readable(MAX_ROWS if comparison.regressed else 10)),
         significant=int(scores["significant"].sum()),
         total=len(scores),
+        reliance=_reliance(latest),
         scores=_table(display.readable(display.strongest(scores, MAX_ROWS)), len(scores)),
         figures={name: _png(figure) for name, figure in figures.items()},
         **_audits(latest),
     )
     storage.write_atomically(path, page.encode())
+
+
+def _reliance(result: TCAVResult) -> dict[str, object] | None:
+    rows = result.tables.get("reliance")
+    return None if rows is None else _table(display.readable_reliance(display.leading(rows, MAX_ROWS)), len(rows))
 
 
 def _audits(result: TCAVResult) -> dict[str, object]:

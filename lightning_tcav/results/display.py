@@ -1,13 +1,16 @@
 """Tables for people to read, in a terminal or a notebook."""
 
 import html
+from collections.abc import Iterator
 
 import pandas as pd
 
-from lightning_tcav.results.storage import Json
+from lightning_tcav.results import verdicts
+from lightning_tcav.results.storage import Json, Tables
 from lightning_tcav.stats import status
 
-MAX_ROWS = 60
+MAX_ROWS, MAX_VERDICTS = 40, 16
+RELIANCE = "Reliance is the change in the predicted probability of the target when the concept is present."
 LEGEND = "* significant at 0.05, adjusted over the table. The effect gives the size."
 CAUTION = (
     "A score is the share of a class's examples whose output rises along the concept's direction. It counts "
@@ -50,7 +53,7 @@ def strongest(scores: pd.DataFrame, limit: int) -> pd.DataFrame:
 
 def text(frame: pd.DataFrame) -> str:
     """A frame of strings in aligned columns, with control characters made visible."""
-    names = ("concept", "layer", "target", "subgroup", "note", "verdict", "checkpoint")
+    names = ("concept", "layer", "target", "subgroup", "note", "verdict", "evidence", "checkpoint")
     columns = []
     for name in frame.columns:
         cells = [name, *(cell if cell.isprintable() else repr(cell) for cell in map(str, frame[name]))]
@@ -74,6 +77,8 @@ def facts(provenance: Json) -> dict[str, str]:
     """What was measured, in words."""
 
     def concept(name: str, record: Json) -> str:
+        if "examples" not in record:
+            return f"{name} ({record['evidence']})"
         against = sum(part["count"] for part in record.get("negatives", ()))
         return f"{name} ({record['examples']['count']} examples{f', against {against} of its own' * bool(against)})"
 
@@ -90,16 +95,52 @@ def facts(provenance: Json) -> dict[str, str]:
     }
 
 
-def result_text(scores: pd.DataFrame, provenance: Json) -> str:
-    if scores.empty:
-        return heading(provenance)
-    return "\n".join([heading(provenance), text(readable(strongest(scores, MAX_ROWS))), _footer(scores)])
+def readable_reliance(rows: pd.DataFrame) -> pd.DataFrame:
+    """The chief columns of a reliance table, as text."""
+    return pd.DataFrame(
+        {
+            **{key: str(row[key]) for key in ("concept", "target", "evidence", "n")},
+            "reliance": number(row["reliance"], "+.2f"),
+            "95% interval": interval(row["reliance_low"], row["reliance_high"]),
+            "flips": number(row["flips"], ".0%"),
+            "verdict": row["verdict"],
+            "note": row["reason"],
+        }
+        for row in rows.to_dict("records")
+    )
 
 
-def result_html(scores: pd.DataFrame, provenance: Json) -> str:
-    table = "" if scores.empty else readable(strongest(scores, MAX_ROWS)).to_html(index=False, border=0)
-    parts = f"<p>{html.escape(heading(provenance))}</p>{table}<p>{html.escape(_footer(scores))}</p>"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'  # Or a notebook typesets `$x$`.
+def leading(reliance: pd.DataFrame, limit: int) -> pd.DataFrame:
+    """At most `limit` rows: every concept's weightiest, then the next weightiest, in the order of the concepts."""
+    weight = reliance["verdict"].map({verdicts.RELIES: 3, verdicts.ASSOCIATED: 2, verdicts.UNCLEAR: 1}).fillna(0)
+    ranked = reliance.assign(weight=weight, size=reliance["reliance"].abs())
+    ranked = ranked.sort_values(["weight", "size"], ascending=False)
+    kept = ranked.loc[ranked.groupby("concept").cumcount().sort_values(kind="stable").index[:limit]]
+    order = {name: place for place, name in enumerate(reliance["concept"].unique())}
+    return reliance.loc[kept.sort_values("concept", key=lambda names: names.map(order), kind="stable").index]
+
+
+def result_text(tables: Tables, provenance: Json) -> str:
+    parts = [f"{text(table)}\n{footer}" for table, footer in _sections(tables)]
+    return "\n".join([heading(provenance), "\n\n".join(parts)]).rstrip()
+
+
+def result_html(tables: Tables, provenance: Json) -> str:
+    parts = [
+        f"{table.to_html(index=False, border=0)}<p>{html.escape(footer)}</p>" for table, footer in _sections(tables)
+    ]
+    body = f"<p>{html.escape(heading(provenance))}</p>{''.join(parts)}"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # Or a notebook typesets `$x$`.
+
+
+def _sections(tables: Tables) -> Iterator[tuple[pd.DataFrame, str]]:
+    scores, reliance = tables["scores"], tables.get("reliance")
+    if reliance is not None and len(reliance):
+        shown = leading(reliance, MAX_VERDICTS)
+        cut = f"The {len(shown)} weightiest of {len(reliance):,} rows; `to_frame('reliance')` has all.\n"
+        yield readable_reliance(shown), cut * (len(shown) < len(reliance)) + RELIANCE
+    if len(scores):
+        yield readable(strongest(scores, MAX_ROWS)), _footer(scores)
 
 
 def _footer(scores: pd.DataFrame) -> str:

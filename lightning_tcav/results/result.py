@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.results import display, storage
+from lightning_tcav.results import display, storage, verdicts
 from lightning_tcav.results.storage import Json
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ COLUMNS = [
     *("cav_accuracy", "learnable", "p_value", "p_adjusted", "significant", "status"),
     *("sensitivity_q05", "sensitivity_q25", "sensitivity_q50", "sensitivity_q75", "sensitivity_q95"),
 ]
+FROM_FIRST_RELEASE = "has format version 1, which holds scores but no reliance."
 _REQUESTS = {
     "subgroups": "subgroups=...",
     "examples": "audit='examples'",
@@ -67,7 +68,10 @@ class TCAVResult:
     @classmethod
     def failed(cls, error: str, **context: object) -> TCAVResult:
         """Stands in a history for a validation that could not be measured."""
-        return cls({"scores": pd.DataFrame(columns=COLUMNS)}, {"error": error, **context})
+        return cls(
+            {"scores": pd.DataFrame(columns=COLUMNS), "reliance": pd.DataFrame(columns=verdicts.COLUMNS)},
+            {"error": error, **context},
+        )
 
     @property
     def missing(self) -> bool:
@@ -82,10 +86,12 @@ class TCAVResult:
     def to_frame(self, table: str = "scores") -> pd.DataFrame:
         """A row per concept, layer and target, or another of the result's tables.
 
-        The others are `"cosines"` and, on request, `"subgroups"`, `"examples"`, `"extremes"` and
+        `"reliance"` has the verdicts, a row per concept and target. The others are `"cosines"` and, on request, `"subgroups"`, `"examples"`, `"extremes"` and
         `"interventions"`.
         """
         if table not in self.tables:
+            if table == "reliance":
+                raise TCAVError(f"This result {FROM_FIRST_RELEASE} Measure the model again.")
             fix = f"Pass {_REQUESTS[table]} to get it." if table in _REQUESTS else suggest(table, self.tables)
             raise TCAVError(f"This result has no table {table!r}. {fix}")
         return self.tables[table].copy()
@@ -126,10 +132,10 @@ class TCAVResult:
         return TCAVResult({k: v for k, v in self.tables.items() if k not in ("examples", "extremes")}, self.provenance)
 
     def __repr__(self) -> str:
-        return display.result_text(self.tables["scores"], self.provenance)
+        return display.result_text(self.tables, self.provenance)
 
     def _repr_html_(self) -> str:
-        return display.result_html(self.tables["scores"], self.provenance)
+        return display.result_html(self.tables, self.provenance)
 
 
 History = TCAVResult | list[TCAVResult] | tuple[TCAVResult, ...]

@@ -15,9 +15,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError
+from lightning_tcav.results import verdicts
 
 FORMAT = "lightning-tcav-result"
-VERSION = 1
+VERSION = 2  # Adds the table "reliance" and concepts without examples. Version 1 needs no migration.
+CAV_VERSION = 1
 _PROVENANCE = {
     *("layers", "pooling", "output", "targets", "estimator", "draws", "test", "seed", "max_per_class"),
     *("concepts", "pool", "validation", "versions"),
@@ -60,7 +62,7 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, Jso
         ) from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise TCAVError(f"{source} is not a TCAV result. Give a file that `TCAVResult.save` wrote.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise TCAVError(
             f"{source} has format version {document.get('version')!r}, and this release reads up to {VERSION}. "
             "Upgrade lightning-tcav."
@@ -71,6 +73,8 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, Jso
         scores[["n", "score", "effect", "effect_low", "effect_high", "significant"]].astype(float)
         if scores.duplicated(list(columns[:3])).any():
             raise ValueError("a row is there twice")
+        if "reliance" in tables:
+            _check_reliance(tables["reliance"])
         if "error" not in provenance:
             _check_provenance(provenance)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -103,14 +107,14 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[np.floating]]) -> None:
-    np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=VERSION)
+    np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=CAV_VERSION)
     write_atomically(path, buffer.getvalue())
 
 
 def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[np.floating]]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if archive["version"] != VERSION:
+            if archive["version"] != CAV_VERSION:
                 raise ValueError(f"its format version is {archive['version']}; upgrade lightning-tcav")
             return {(c, layer): archive[f"arr_{i}"] for i, (c, layer) in enumerate(archive["names"].tolist())}
     except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
@@ -133,11 +137,19 @@ def write_atomically(path: FilePath, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _check_reliance(table: pd.DataFrame) -> None:
+    table[verdicts.COLUMNS][["n", "reliance", "reliance_low", "reliance_high", "p_adjusted"]].astype(float)
+    known = (verdicts.RELIES, verdicts.ASSOCIATED, verdicts.IGNORES, verdicts.UNCLEAR)
+    if table.duplicated(["concept", "target"]).any() or not table["verdict"].isin(known).all():
+        raise ValueError("a row of the reliance table is there twice, or has no known verdict")
+
+
 def _check_provenance(provenance: Json) -> None:
     if absent := _PROVENANCE - provenance.keys():
         raise KeyError(*absent)
     marks = [provenance["pool"], provenance["validation"]]
-    marks += [mark for c in provenance["concepts"].values() for mark in (c["examples"], *c.get("negatives", ()))]
+    for concept in provenance["concepts"].values():
+        marks += [concept[key] for key in ("examples", "column") if key in concept] + concept.get("negatives", [])
     if not all(math.isfinite(number) for mark in marks for number in (mark["count"], mark["norm"], *mark["sums"])):
         raise ValueError("a fingerprint is not finite")
 

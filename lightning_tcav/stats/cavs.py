@@ -24,6 +24,8 @@ class ConceptDesign:
     contrast: Contrast
     baseline: Fits
     nuisance: Contrast | None = None
+    source: str = ""  # The name of the user's concept that the rows come from.
+    evidence: str = "examples"
 
 
 @dataclass
@@ -92,6 +94,14 @@ class LayerCAVs:
         cavs = fitted.cavs[:count]
         return cavs if fitted.rows is None else self.matrix.combine(self.designs[index].baseline.sets, cavs)
 
+    def mean_difference(self, index: int) -> Tensor:
+        """From the negatives' mean activations to the concept's, less any nuisance, whatever the estimator."""
+        fits, erasure = self.designs[index].contrast.fits, self.erasures[index]
+        difference = self.matrix.combine(fits.sets, 2 * fits.weights[0])
+        if erasure:
+            difference -= (difference.double() @ erasure.direction / erasure.square * erasure.direction).to(difference)
+        return difference
+
     def is_broken(self, index: int) -> bool:
         """Whether any activations that the design rests on were not finite."""
         design = self.designs[index]
@@ -134,7 +144,7 @@ class LayerCAVs:
         if erasure:
             coefficients = erasure.on_coefficients(coefficients, rows)
             sets, rows = sets + erasure.contrast.fits.sets, torch.cat([rows, erasure.contrast.fits.rows])
-        accuracy = estimators.balanced_accuracy(decisions, fits.held_out)
+        accuracy = _accuracy(decisions, fits)
         if self.matrix.is_narrow:
             vectors = self.matrix.combine(sets, coefficients)
             return _Fitted(vectors, None, vectors[0], exists, accuracy)
@@ -156,6 +166,14 @@ class LayerCAVs:
         products = (vectors[count:] @ activations.T).double()
         decisions = estimators.decide(products, products.new_zeros(()), fits.weights[count:])
         vectors = torch.nn.functional.normalize(vectors[:count].nan_to_num(0, 0, 0), dim=1, eps=1e-30)
-        return _Fitted(
-            vectors, None, vectors[0], vectors.any(1), estimators.balanced_accuracy(decisions, fits.held_out)
-        )
+        return _Fitted(vectors, None, vectors[0], vectors.any(1), _accuracy(decisions, fits))
+
+
+def _accuracy(decisions: Tensor, fits: Fits) -> Tensor:
+    """Each stratum gets a threshold of its own: the CAV need only order the examples within it."""
+    if fits.strata is not None:
+        weights = fits.weights[0].abs()
+        sums = torch.zeros_like(decisions).index_add_(1, fits.strata, decisions * weights)
+        totals = torch.zeros_like(weights).index_add_(0, fits.strata, weights)
+        decisions = decisions - (sums / totals.clamp(min=1e-300))[:, fits.strata]
+    return estimators.balanced_accuracy(decisions, fits.held_out)

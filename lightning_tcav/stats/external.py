@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 # Takes activations and a row of signed weights; returns a vector that points to the concept's side.
 Classifier = Callable[[Tensor, Tensor], Tensor]
+_MAX_REPEATS = 16
 
 
 class CaptumClassifier(Protocol):
@@ -30,7 +31,9 @@ def as_estimator(classifier: str | CaptumClassifier) -> str | Classifier:
     def fit(activations: Tensor, weights: Tensor) -> Tensor:
         # Classifiers take no weights, so a bootstrap's repeats are spelled out.
         sides = [(sign * weights).clamp(min=0) for sign in (1, -1)]
-        rows = torch.cat([torch.repeat_interleave((side / side[side > 0].min()).round().long()) for side in sides])
+        units = [side[side > 0].min().clamp(min=side.max() / _MAX_REPEATS) for side in sides]
+        counts = [(side / unit).round().long() for side, unit in zip(sides, units, strict=True)]
+        rows = torch.cat([torch.repeat_interleave(count) for count in counts])
         examples = TensorDataset(activations[rows], (weights[rows] > 0).long())
         fresh = copy.deepcopy(classifier)  # One that starts from its last solution would leak across draws.
         with torch.enable_grad():

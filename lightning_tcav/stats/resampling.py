@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class Fits:
     rows: Tensor
     weights: Tensor
     held_out: Tensor  # The last fits are for cross-validation. These weights score them.
+    strata: Tensor | None = None  # If examples are only ever compared with others of their stratum.
 
     @property
     def cav_count(self) -> int:
@@ -46,12 +48,27 @@ class Contrast:
     testable: bool
     unit_of: Tensor
     unit_sizes: Tensor
+    unit_groups: Tensor
     concept_units: int  # These come first.
+    negative_units: int
     relabellings: Tensor  # (1 + PERMUTATIONS, units): which units count as the concept. The truth is first.
 
     @property
-    def negative_units(self) -> int:
-        return len(self.unit_sizes) - self.concept_units
+    def freedom(self) -> int:
+        return max(min(self.concept_units, self.negative_units) - 1, 1)
+
+    def differences(self, units: Tensor) -> Tensor:
+        """The concept's mean less the negatives', under each relabelling. `units` are centred, a row per target."""
+        return (units @ self.relabellings.to(units.dtype).T) * (1 / self.concept_units + 1 / self.negative_units)
+
+    def variance(self, units: Tensor) -> Tensor:
+        """Of the true difference. A group on both sides is a pair, whose common part cancels."""
+        concept, negatives = (
+            (side - side.mean(1, keepdim=True)) / math.sqrt(max(side.shape[1] * (side.shape[1] - 1), 1))
+            for side in units.split([self.concept_units, self.negative_units], dim=1)
+        )
+        influence = torch.zeros_like(units).index_add_(1, self.unit_groups, torch.cat([concept, -negatives], dim=1))
+        return influence.square().sum(1)
 
     def unit_means(self, values: Tensor) -> Tensor:
         """From a column per example to a column per unit."""
@@ -117,12 +134,14 @@ def plan_contrast(
     if pairs:  # A group on both sides may only swap its own two halves.
         relabellings[1:, paired] ^= rng.integers(2, size=(PERMUTATIONS, len(kind)), dtype=bool)[:, unit_group[paired]]
     return Contrast(
-        _fits(sets, weights, held_out, device),
+        make_fits(sets, weights, held_out, device),
         size,
         testable,
         torch.tensor(unit_of, device=device),
         torch.tensor(np.bincount(unit_of), device=device),
+        torch.tensor(unit_group, device=device),
         concept_units,
+        units - concept_units,
         torch.tensor(relabellings, device=device),
     )
 
@@ -132,12 +151,15 @@ def plan_random_concepts(pool: range, size: int, draws: int, seed: int, device: 
     size = min(size, len(pool) // 2)
     rank = np.random.default_rng([seed, 5]).permuted(np.tile(np.arange(len(pool)), (draws, 1)), axis=1)
     weights = ((rank < size).astype(float) - ((rank >= size) & (rank < 2 * size))) / max(2 * size, 1)
-    return _fits([pool], weights, weights[:0], device)
+    return make_fits([pool], weights, weights[:0], device)
 
 
-def _fits(sets: Sequence[range], weights: Array, held_out: Array, device: torch.device) -> Fits:
-    rows = np.concatenate([np.arange(rows.start, rows.stop) for rows in sets])
-    return Fits(tuple(sets), *(torch.tensor(array, device=device) for array in (rows, weights, held_out)))
+def make_fits(
+    sets: Sequence[range], weights: Array, held_out: Array, device: torch.device, strata: Array | None = None
+) -> Fits:
+    rows = torch.tensor([row for span in sets for row in span], dtype=torch.int64, device=device)
+    place = partial(torch.tensor, device=device)
+    return Fits(tuple(sets), rows, place(weights), place(held_out), None if strata is None else place(strata))
 
 
 def _number(ids: Sequence[Hashable]) -> Array:

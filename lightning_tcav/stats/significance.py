@@ -22,6 +22,7 @@ class Effect(NamedTuple):
 
     size: Tensor
     margin: Tensor  # Half the width of its 95% interval.
+    error: Tensor  # Its standard error in the output's own units.
     statistics: Tensor  # (targets, relabellings), standardised and absolute. The truth is first.
 
 
@@ -40,28 +41,23 @@ def measure_effect(
     units = units - units.mean(1, keepdim=True)
     spread = torch.linalg.vector_norm(units, dim=1) / (units.shape[1] - 1) ** 0.5
     scale = pool.deviation.where(pool.deviation > 1e-6 * spread, spread)  # A layer may be silent on the whole pool.
-    differences = (units @ contrast.relabellings.to(units.dtype).T) * (
-        1 / contrast.concept_units + 1 / contrast.negative_units
-    )
+    differences = contrast.differences(units)
     size = differences[:, 0] / scale
-    variance = (_variance_of_difference(units, contrast) + extra) / scale.square() + size.square() / (2 * pool.size)
-    freedom = max(min(contrast.concept_units, contrast.negative_units) - 1, 1)
+    error = (contrast.variance(units) + extra).sqrt()
+    variance = (error / scale).square() + size.square() / (2 * pool.size)
 
     statistics = differences.sub_(differences.mean(1, keepdim=True)).abs_()
     null_variance = torch.linalg.vector_norm(statistics, dim=1).square() / statistics.shape[1]
     statistics /= null_variance.sqrt()[:, None]
     statistics[:, 0] /= (1 + extra / null_variance).sqrt()
-    return Effect(size, float(special.stdtrit(freedom, 0.975)) * variance.sqrt(), statistics.nan_to_num_(0, 0, 0))
+    return Effect(
+        size, float(special.stdtrit(contrast.freedom, 0.975)) * variance.sqrt(), error, statistics.nan_to_num_(0, 0, 0)
+    )
 
 
 def p_value(observed: Tensor, relabelled: Tensor) -> Tensor:
     """The share of relabellings, the true one included, whose statistic is at least the observed one."""
     return (1 + (relabelled >= observed[:, None] * TIES).sum(-1, dtype=torch.float64)) / (1 + relabelled.shape[-1])
-
-
-def _variance_of_difference(units: Tensor, contrast: Contrast) -> Tensor:
-    sides = units.split([contrast.concept_units, contrast.negative_units], dim=1)
-    return torch.stack([side.var(1) / side.shape[1] for side in sides]).sum(0)
 
 
 def _erasure_variance(values: Tensor, contrast: Contrast, matrix: ActivationMatrix, erasure: Erasure) -> Tensor:
@@ -72,4 +68,4 @@ def _erasure_variance(values: Tensor, contrast: Contrast, matrix: ActivationMatr
     rest = matrix.along(difference - share * erasure.direction).double()
     influence = share * erasure.on_values(values) + erasure.slope(values).outer(rest)
     nuisance = erasure.contrast
-    return _variance_of_difference(nuisance.unit_means(influence[:, nuisance.fits.rows]), nuisance)
+    return nuisance.variance(nuisance.unit_means(influence[:, nuisance.fits.rows]))

@@ -9,6 +9,7 @@ CONSTANT_GRADIENT = "constant gradient"
 
 # Not measured: the row's figures are NaN.
 NO_EXAMPLES = "no examples"
+NO_VARIATION = "never varies within a class"
 TOO_FEW = "too few concept examples"
 NO_DIRECTION = "same activations as negatives"
 ZERO_GRADIENTS = "zero gradients"

@@ -71,10 +71,10 @@ def _measure(
         score = np.nanmean(scores[:, drawn], axis=1)
         resampled = scores[:, drawn.stop : drawn.stop + BOOTSTRAPS][:, exists[drawn.stop : drawn.stop + BOOTSTRAPS]]
         effect = measure_effect(values, contrast, yardstick, cavs.matrix, cavs.erasures[index])
-        size, margin, statistic, p = (
+        size, margin, error, statistic, p = (
             torch.stack(
                 [
-                    *effect[:2],
+                    *effect[:3],
                     effect.statistics[:, 0],
                     p_value(effect.statistics[:, 0], effect.statistics[:, 1:]),
                 ]
@@ -83,6 +83,7 @@ def _measure(
             .numpy()
         )
         unfit = {
+            status.NO_VARIATION: not contrast.size,
             status.TOO_FEW: not (contrast.testable and (design.nuisance or contrast).testable) or len(pool) < 2,
             status.NON_FINITE_ACTIVATIONS: cavs.is_broken(index),
             status.NO_DIRECTION: not (exists[start] and exists[drawn].any()),
@@ -110,6 +111,7 @@ def _measure(
             "p_value": _t_test(scores[:, drawn], random_scores) if test == "t-test" else p,
             "status": state,
             **dict(zip(_QUANTILES, quantiles[:, index].T, strict=True)),
+            "error": error,
             "statistic": statistic,
             "chance": (1 - sums["zero"] / n) / 2,
         }
@@ -135,7 +137,11 @@ def _interval(score: Array, resampled: Array, n: Array) -> Mapping[str, Array]:
 
 def _chance_ceiling(contrast: Contrast) -> float:
     """Two and a half standard errors above one half. Cross-validation varies more than coin flips do."""
-    return min(0.5 + 2.5 * math.sqrt(1 / contrast.concept_units + 1 / contrast.negative_units) / 4, 0.99)
+    return min(
+        0.5
+        + 2.5 * math.sqrt(sum(1 / max(units, 1) for units in (contrast.concept_units, contrast.negative_units))) / 4,
+        0.99,
+    )
 
 
 def _t_test(scores: Array, random_scores: Array) -> Array:

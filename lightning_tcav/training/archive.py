@@ -17,7 +17,7 @@ from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import history, storage
 from lightning_tcav.results.result import COLUMNS, TCAVResult
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # As version 1, but its results may have format version 2.
 
 
 class Archive:
@@ -51,7 +51,7 @@ class Archive:
         return {"version": STATE_VERSION, "history": list(self._packed)}
 
     def restore(self, state: Mapping[str, object]) -> None:
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in range(1, STATE_VERSION + 1):
             raise TCAVError(
                 f"The checkpoint's TCAV state has version {state.get('version')!r}, and this release reads up to "
                 f"{STATE_VERSION}. Upgrade lightning-tcav."

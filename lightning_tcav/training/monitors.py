@@ -17,7 +17,7 @@ class Monitors:
 
     def __init__(self, trainer: Trainer, prefix: str) -> None:
         self._trainer, self._prefix = trainer, prefix
-        self._heads = tags.depths(prefix)
+        self._heads = tags.axes_by_head(prefix)
         self._paused = ExitStack()
 
     @property
@@ -37,7 +37,7 @@ class Monitors:
         for tag in [tag for tag in metrics if self._is_ours(tag)]:
             del metrics[tag]
         known = {tag: value for tag, value in values.items() if value == value}
-        scores = {tag for tag in known if tag.startswith(f"{self._prefix}/")}
+        scores = {tag for tag in known if tag.startswith((f"{self._prefix}/", f"{self._prefix}_reliance/"))}
         # No more than these, because `ModelCheckpoint` deep-copies them all.
         metrics.update(
             {tag: torch.tensor(known[tag], device=module.device) for tag in scores | (watched & known.keys())}

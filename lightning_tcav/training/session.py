@@ -36,8 +36,10 @@ class Session:
         with surviving("prepare before training", except_for=TCAVError):
             self._planner.plan_before_training()
             if plan := self._planner.plan:
-                axes = row_names(plan.options.named), plan.spec.layers, plan.task.names
-                tags.check_monitored(self._monitors.watched, self._prefix, *axes)
+                concepts = plan.options.named
+                known = {"concept": row_names(concepts), "layer": plan.spec.layers, "target": plan.task.names}
+                columns = [name for name, concept in concepts.items() if concept.column is not None]
+                tags.check_monitored(self._monitors.watched, self._prefix, known, columns)
             self._monitors.publish({})
 
     def start_validation(self, is_ours: Callable[[Callback], bool]) -> None:

@@ -1,16 +1,19 @@
 """Which figures are logged, and under what names."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from urllib.parse import quote
 
 import pandas as pd
 
+from lightning_tcav.data.columns import category_name
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.results.result import TCAVResult
 
 MAX_ROWS = 500
 MAX_TARGETS = 20
+_ROW_AXES = ("concept", "layer", "target")
+_RELIANCE_COLUMNS = ("reliance", "reliance_low", "reliance_high")
 _ROW_COLUMNS = (
     *("n", "score_low", "score_high", "random_score", "sensitivity"),
     *("effect", "p_value", "p_adjusted", "significant"),
@@ -48,7 +51,7 @@ def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict
     if result.missing:
         return values
     scores, shown = result.tables["scores"], logged_rows(result)
-    values |= _row_scalars(shown, prefix)
+    values |= _reliance_scalars(result, prefix, monitored) | _row_scalars(shown, prefix)
     if wanted := {tag.rpartition("/")[2] for tag in monitored if tag not in values}:
         extra = _row_scalars(scores[scores["target"].map(escape).isin(wanted)], prefix)
         values |= {tag: extra[tag] for tag in monitored if tag in extra}
@@ -70,23 +73,48 @@ def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict
     return values
 
 
-def depths(prefix: str) -> dict[str, int]:
-    """Each first part of our tags, and how many of concept, layer and target follow it."""
+def axes_by_head(prefix: str) -> dict[str, tuple[str, ...]]:
+    """Each first part of our tags, and the parts that follow it."""
     by_layer = ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
-    heads = {prefix: 3, f"{prefix}_missing": 0} | {f"{prefix}_{name}": 3 for name in _ROW_COLUMNS}
-    return heads | {f"{prefix}_{name}": 2 for name in by_layer}
+    heads: dict[str, tuple[str, ...]] = {prefix: _ROW_AXES, f"{prefix}_missing": ()}
+    heads |= {f"{prefix}_{name}": _ROW_AXES for name in _ROW_COLUMNS}
+    heads |= {f"{prefix}_{name}": ("concept", "layer") for name in by_layer}
+    heads |= {f"{prefix}_{name}": ("concept", "target") for name in _RELIANCE_COLUMNS}
+    return heads | {f"{prefix}_largest_reliance": ("concept",)}
 
 
-def check_monitored(monitored: Collection[str], prefix: str, *axes: Collection[object]) -> None:
-    """Refuse a monitored tag that will never have a value. `axes` are the concepts, layers and targets."""
+def check_monitored(
+    monitored: Collection[str], prefix: str, known: Mapping[str, Collection[object]], columns: Collection[str]
+) -> None:
+    """Refuse a monitored tag that will never have a value.
+
+    Args:
+        known: The concepts, layers and targets.
+        columns: The concepts that may turn out to have categories, which only a whole validation shows.
+    """
+    categories = tuple(escape(category_name(name, "")) for name in columns)
     for tag in sorted(monitored):
         head, *parts = tag.split("/")
-        if len(parts) != (depth := depths(prefix)[head]):
-            form = "/".join([head, *("{concept}", "{layer}", "{target}")[:depth]])
+        if len(parts) != len(axes := axes_by_head(prefix)[head]):
+            form = "/".join([head, *(f"{{{axis}}}" for axis in axes)])
             raise TCAVError(f"The monitored {tag!r} is never logged. Such tags have the form {form!r}.")
-        for part, axis in zip(parts, axes, strict=False):
-            if part not in (choices := [escape(name) for name in axis]):
+        for part, axis in zip(parts, axes, strict=True):
+            choices = [escape(name) for name in known[axis]]
+            if part not in choices and not (axis == "concept" and part.startswith(categories)):
                 raise TCAVError(f"The monitored {tag!r} is never logged: no {part!r}. {suggest(part, choices)}")
+
+
+def _reliance_scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict[str, float]:
+    table = result.tables["reliance"]
+    largest = table["reliance"].abs().groupby(table["concept"], sort=False).max()
+    values = {f"{prefix}_largest_reliance/{escape(concept)}": value for concept, value in largest.items()}
+    wanted = {tag.rpartition("/")[2] for tag in monitored}
+    has_curves = table["target"].isin(logged_rows(result)["target"])
+    rows = table[has_curves | table["target"].map(escape).isin(wanted)] if wanted else table[has_curves]
+    for concept, target, *figures in rows[["concept", "target", *_RELIANCE_COLUMNS]].itertuples(index=False):
+        for name, value in zip(_RELIANCE_COLUMNS, figures, strict=True):
+            values[f"{prefix}_{name}/{path(concept, target)}"] = value
+    return values
 
 
 def row_paths(rows: pd.DataFrame) -> list[str]:

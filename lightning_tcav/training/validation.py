@@ -4,31 +4,25 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from pytorch_lightning import Callback
 from torch import nn
 
 from lightning_tcav.compat.torch import is_compiled
 from lightning_tcav.data.fields import Batch, copy_of
-from lightning_tcav.engine.collector import Collector
+from lightning_tcav.engine.collector import Collector, Delivery
 from lightning_tcav.engine.evaluation import evaluate
 from lightning_tcav.errors import TCAVError, plain_text
-from lightning_tcav.model.lineage import StepRecorder
+from lightning_tcav.model.lineage import StepRecorder, Trail
+from lightning_tcav.model.readers import StepReader
+from lightning_tcav.model.replay import Catcher
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.interception import Method, intercepting
 from lightning_tcav.training.planner import Planner
 
 log = logging.getLogger("lightning_tcav")
-
-
-@dataclass
-class Delivery:
-    """What we see of one batch on its way through Lightning, filled in as it goes."""
-
-    batch: Batch | None = None  # As the loader gave it.
-    placed: Batch | None = None  # After the user's transfer hooks, if there are any.
-    record: StepRecorder | None = None  # Of the step, if it had something to tell us.
 
 
 @dataclass(frozen=True)
@@ -61,8 +55,10 @@ class ValidationWatch:
         try:
             if lightning.has_transfer_hooks(self._trainer):
                 self._delivery.placed = copy_of(batch)  # Steps pop labels and change them in place.
+            module, name = self._trainer.lightning_module, lightning.step_name(self._trainer)
+            if trail := self._trail_to_catch():
+                self._one_step.enter_context(intercepting(module, name, partial(self._catch, trail)))
             if self._needs_recording():
-                module, name = self._trainer.lightning_module, lightning.step_name(self._trainer)
                 self._one_step.enter_context(intercepting(module, name, self._record))
         except Exception as error:
             self._note(error)
@@ -72,7 +68,7 @@ class ValidationWatch:
         delivery, self._delivery = self._delivery, Delivery()
         if isinstance(stage := self._begun(delivery), Collector) and not self._trainer.sanity_checking:
             try:
-                stage.add(delivery.batch, delivery.placed, delivery.record)
+                stage.add(delivery)
             except Exception as error:
                 self._note(error)
 
@@ -111,16 +107,36 @@ class ValidationWatch:
         with StepRecorder(self._trainer.lightning_module, batch).recording() as self._delivery.record:
             return step(batch, *args)
 
+    def _catch(self, trail: Trail, step: Method, *args: object) -> object:
+        with (catcher := Catcher(trail, stops=False)).watching(self._trainer.lightning_module):
+            result = step(*args)
+        self._delivery.outputs = catcher.found
+        return result
+
     def _needs_recording(self) -> bool:
-        plan, module = self._planner.plan, self._trainer.lightning_module
+        plan, is_sanity_check = self._planner.plan, self._trainer.sanity_checking
         if self._planner.options.forward or isinstance(self._stage, Unplannable):
             return False
-        if plan and (self._trainer.sanity_checking or not plan.reading.labels_need_a_pass):
+        if plan and (is_sanity_check or not plan.reading.labels_need_a_pass):
             return False
-        # Recording turns compilation and attention's fast path off, which would change the last digits that the
-        # step logs. A sanity check logs nothing. Otherwise such a step is rehearsed in a pass of our own.
-        is_sensitive = is_compiled(module) or any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
-        return self._trainer.sanity_checking or not is_sensitive
+        return is_sanity_check or not (self._is_compiled or self._has_attention)  # A sanity check logs nothing.
+
+    def _trail_to_catch(self) -> Trail | None:
+        plan = self._planner.plan
+        if not (plan and plan.needs_all_outputs and isinstance(plan.reader, StepReader)) or self._is_compiled:
+            return None
+        trail = plan.reader.route.trail
+        return None if trail.steps and self._has_attention else trail
+
+    # Watching a step's operations turns off compilation and attention's fast path, which would change the last
+    # digits that it logs. For such models we make a pass of our own.
+    @cached_property
+    def _is_compiled(self) -> bool:
+        return is_compiled(self._trainer.lightning_module)
+
+    @cached_property
+    def _has_attention(self) -> bool:
+        return any(isinstance(part, nn.MultiheadAttention) for part in self._trainer.lightning_module.modules())
 
     def _begun(self, delivery: Delivery) -> Collector | Unplannable:
         if self._stage is None:

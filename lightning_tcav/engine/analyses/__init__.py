@@ -2,18 +2,24 @@
 
 from collections.abc import Callable
 
+from lightning_tcav.engine.analyses.changes import EditAnalysis, StepAnalysis
+from lightning_tcav.engine.analyses.comparisons import ComparisonAnalysis
 from lightning_tcav.engine.analyses.examples import ExampleAudit
 from lightning_tcav.engine.analyses.interventions import InterventionAudit
 from lightning_tcav.engine.analyses.protocol import Analysis, Context
-from lightning_tcav.engine.analyses.scores import SubgroupAnalysis
+from lightning_tcav.engine.analyses.reliance import RelianceTable
+from lightning_tcav.engine.analyses.scores import MarginAnalysis, ScoreAnalysis, SubgroupAnalysis
 
 
-def analyses_for(context: Context) -> list[Analysis]:
-    """Those that the options ask for, beside the scores."""
+def analyses_for(context: Context, scores: ScoreAnalysis) -> list[Analysis]:
+    """Those that go with the scores: reliance, and whatever the options ask for."""
     options = context.plan.options
+    measuring = EditAnalysis(context), StepAnalysis(context), ComparisonAnalysis(context)
+    margins = [MarginAnalysis(context)] if context.task.kind == "multiclass" else []  # Other outputs are margins.
     is_wanted: dict[Callable[[Context], Analysis], bool] = {
         SubgroupAnalysis: options.subgroups is not None,
         ExampleAudit: "examples" in options.audits,
         InterventionAudit: "interventions" in options.audits,
     }
-    return [analysis(context) for analysis, wanted in is_wanted.items() if wanted]
+    audits = [analysis(context) for analysis, wanted in is_wanted.items() if wanted]
+    return [*measuring, *margins, RelianceTable(context, measuring, next(iter(margins), scores)), *audits]

@@ -12,7 +12,7 @@ from lightning_tcav.data.fields import Item
 from lightning_tcav.data.layout import rows_of
 from lightning_tcav.data.previews import preview
 from lightning_tcav.engine import frames
-from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
+from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch, own_output
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.stats.states import Records
 
@@ -23,7 +23,7 @@ class ExampleAudit:
     """The tables "examples" and "extremes"."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self.examples, self.objective = context, context.sample.scored, own_output
         shape, device = (len(context.cavs.designs), len(context.cavs.layers)), context.plan.runtime.work_device
         numbers, values = torch.empty(0, dtype=torch.int64), torch.empty(0, *shape, dtype=context.plan.spec.dtype)
         self._records = Records(id=numbers, target=numbers, sensitivity=values, alignment=values).to(device)
@@ -38,7 +38,7 @@ class ExampleAudit:
         centred = {name: scored.activations[name].to(cavs.main) - cavs.matrix.centre for name, cavs in layers.items()}
         alignment = along({name: torch.nn.functional.normalize(vectors) for name, vectors in centred.items()})
         ids = torch.tensor(scored.ids, device=device)
-        for target, gradients in zip(scored.rounds, scored.gradients, strict=True):
+        for target, gradients in zip(scored.rounds, scored.gradients[self.objective], strict=True):
             self._records.update(id=ids, target=target.to(device), sensitivity=along(gradients), alignment=alignment)
 
     def merge(self, ranks: Ranks) -> None:
@@ -70,7 +70,7 @@ class ExampleAudit:
         return frames.frame_of(
             concept=np.array(cavs.names, dtype=object)[concept],
             layer=np.array(list(cavs.layers), dtype=object)[layer],
-            target=np.array(self._context.plan.task.names)[target[example]],
+            target=np.array(self._context.task.names)[target[example]],
             index=index[example],
             sensitivity=sensitivity[example, concept, layer],
             alignment=alignment[example, concept, layer],

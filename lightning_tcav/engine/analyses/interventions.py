@@ -26,8 +26,9 @@ class InterventionAudit:
 
     def __init__(self, context: Context) -> None:
         self._context, layers = context, context.cavs.layers
+        self.examples, self.objective = context.sample.scored, None
         self._directions = 1 + min(RANDOM_DIRECTIONS, context.plan.options.draws)
-        shape = len(context.cavs.designs), len(layers), len(context.plan.task.names)
+        shape = len(context.cavs.designs), len(layers), len(context.task.names)
         figures = 2 + len(_MOVES) * self._directions * len(_MEASURES)
         self._totals = Totals(*shape, figures).to(context.plan.runtime.work_device)
         self._plans = {(index, name): self._plan(layers[name], index) for name in layers for index in range(shape[0])}
@@ -36,19 +37,20 @@ class InterventionAudit:
     def _plan(layer: LayerCAVs, index: int) -> tuple[Tensor, Tensor, Tensor]:
         contrast, cav = layer.designs[index].contrast, layer.main[index]
         positions = layer.matrix.along(cav)[contrast.fits.rows] + layer.matrix.centre @ cav
-        level = positions[contrast.size :].mean()
+        weights = 2 * contrast.fits.weights[0].to(positions)
+        level = -weights.clamp(max=0) @ positions
         directions = torch.cat([cav[None], layer.random_directions(index, RANDOM_DIRECTIONS)])
-        return directions, level, positions[: contrast.size].mean() - level
+        return directions, level, weights @ positions
 
     def update(self, scored: ScoredBatch) -> None:
-        probe, task, batch, trace = scored.probe, self._context.plan.task, scored.batch, scored.trace
+        probe, task, batch, trace = scored.probe, self._context.task, scored.batch, scored.trace
         before = trace.outputs.detach().float()
         for (index, name), (directions, level, distance) in self._plans.items():
             vectors = scored.activations[name]
             directions, level, distance = (part.to(vectors) for part in (directions, level, distance))
             moves = (distance.expand(len(vectors)), level - vectors @ directions[0])
             after = [
-                [probe.outputs_after(batch, name, lengths.outer(v), trace.mask).float() for v in directions]
+                [probe.outputs_after(batch, name, lengths.outer(v), trace).float() for v in directions]
                 for lengths in moves
             ]
             for target in scored.rounds:
@@ -63,7 +65,7 @@ class InterventionAudit:
         ranks.merge(self._totals)
 
     def _changes(self, before: Tensor, after: Tensor, weights: Tensor) -> Tensor:
-        task, change = self._context.plan.task, after - before
+        task, change = self._context.task, after - before
         output = (change * weights).sum(1)
         others = -output if task.kind == "binary" else (change.sum(1) - output) / (task.width - 1)
         predicted = task.predicted(after, weights) - task.predicted(before, weights)
@@ -82,4 +84,4 @@ class InterventionAudit:
             for kind, values in (("", changes[0]), ("_random", np.abs(changes[1:]).mean(0))):
                 columns |= {f"{move}_{what}{kind}": column for what, column in zip(_MEASURES, values, strict=True)}
         columns = {"n": sums[..., 0].astype(np.int64), **columns}
-        return {"interventions": frames.keyed(cavs, self._context.plan.task, columns)}
+        return {"interventions": frames.keyed(cavs, self._context.task, columns)}

@@ -2,21 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_tcav.data.columns import read_field
 from lightning_tcav.engine import frames
-from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
+from lightning_tcav.engine.analyses.protocol import FOCUS_SIZE, Context, Objective, ScoredBatch, log_odds, own_output
 from lightning_tcav.engine.ranks import Ranks
-from lightning_tcav.engine.subgroups import subgroups_of
-from lightning_tcav.errors import TCAVError
+from lightning_tcav.errors import TCAVError, plain_text
 from lightning_tcav.results.result import COLUMNS, Histogram
 from lightning_tcav.stats import distribution
 from lightning_tcav.stats.gradients import GradientStats
-from lightning_tcav.stats.table import tabulate
+from lightning_tcav.stats.table import Columns, tabulate
 
 MAX_SUBGROUPS = 100
 # Gradients wait until they amount to this many values, since each projection reads all the activations.
@@ -27,14 +28,15 @@ class ScoreAnalysis:
     """The tables "scores" and "cosines"."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
-        targets = len(context.plan.task.names)
+        self._context, self.examples = context, context.sample.scored
+        self.objective: Objective = own_output
+        targets = len(context.task.names)
         self.stats = {name: GradientStats(cavs, targets) for name, cavs in context.cavs.layers.items()}
         self._enough = min(max(_PENDING_VALUES // max(context.plan.spec.widths.values()), 32), 4096)
         self._pending: list[tuple[Tensor, Mapping[str, Tensor]]] = []
 
     def update(self, scored: ScoredBatch) -> None:
-        for target, gradients in zip(scored.rounds, scored.gradients, strict=True):
+        for target, gradients in zip(scored.rounds, scored.gradients[self.objective], strict=True):
             self.add(target, gradients)
 
     def add(self, target: Tensor, gradients: Mapping[str, Tensor]) -> None:
@@ -55,10 +57,16 @@ class ScoreAnalysis:
             ranks.merge(stats)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"scores": _score_tables(self._context, [self])[0], "cosines": frames.cosines(self._context.cavs)}
+        context = self._context
+        return {"scores": _frame(context, self.columns), "cosines": frames.cosines(context.cavs)}
+
+    @cached_property
+    def columns(self) -> Columns:
+        """Each figure as an array of `(concepts, layers, targets)`. Ask only after `merge`."""
+        return _measure(self._context, [self])[0]
 
     def histograms(self) -> dict[tuple[str, str], Histogram]:
-        centres, targets = distribution.centres().cpu().numpy(), self._context.plan.task.names
+        centres, targets = distribution.centres().cpu().numpy(), self._context.task.names
         counts = {layer: stats.histogram.cpu().numpy() for layer, stats in self.stats.items()}
         return {
             (concept, layer): Histogram(centres, dict(zip(targets, counts[layer][:, index], strict=True)))
@@ -67,21 +75,32 @@ class ScoreAnalysis:
         }
 
 
+class MarginAnalysis(ScoreAnalysis):
+    """TCAV's test on the log-odds, for the verdicts. On a logit it would move with a term added to all logits."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.examples, self.objective = context.sample.at_most(FOCUS_SIZE), log_odds
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {}
+
+
 class SubgroupAnalysis:
     """The table "subgroups": the scores again, within each subgroup."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self.examples, self.objective = context, context.sample.scored, own_output
         self._parts: dict[str, ScoreAnalysis] = defaultdict(lambda: ScoreAnalysis(context))
 
     def update(self, scored: ScoredBatch) -> None:
         field = self._context.plan.options.subgroups
         assert field is not None
-        names = subgroups_of(field, scored.batch, len(scored.ids))
+        names = np.array([plain_text(name) for name in read_field(field, scored.batch, len(scored.ids), "`subgroups`")])
         for name in np.unique(names[scored.ids >= 0]).tolist():
             self._check_count(len({*self._parts, name}))
             rows = torch.tensor(np.flatnonzero(names == name), device=scored.trace.outputs.device)
-            for target, gradients in zip(scored.rounds, scored.gradients, strict=True):
+            for target, gradients in zip(scored.rounds, scored.gradients[self.objective], strict=True):
                 self._parts[name].add(target[rows], {layer: values[rows] for layer, values in gradients.items()})
 
     def merge(self, ranks: Ranks) -> None:
@@ -95,7 +114,7 @@ class SubgroupAnalysis:
     def tables(self) -> dict[str, pd.DataFrame]:
         if not self._parts:
             return {}
-        tables = _score_tables(self._context, list(self._parts.values()))
+        tables = [_frame(self._context, columns) for columns in _measure(self._context, list(self._parts.values()))]
         for name, table in zip(self._parts, tables, strict=True):
             table.insert(3, "subgroup", name)
         return {"subgroups": pd.concat(tables, ignore_index=True)}
@@ -106,19 +125,16 @@ class SubgroupAnalysis:
             raise TCAVError(f"`subgroups` has more than {MAX_SUBGROUPS} values. Pass a function that bins them.")
 
 
-def _score_tables(context: Context, analyses: Sequence[ScoreAnalysis]) -> list[pd.DataFrame]:
-    """A table for each analysis, with p-values adjusted over all of them."""
+def _measure(context: Context, analyses: Sequence[ScoreAnalysis]) -> list[Columns]:
+    """The figures of each analysis, with p-values adjusted over all of them."""
     cavs, options, count = context.cavs, context.plan.options, len(context.cavs.layers)
     parts = [(cavs.layers[name], stats) for analysis in analyses for name, stats in analysis.stats.items()]
     by_layer = tabulate(parts, cavs.pool, options.draws, options.test)
     return [
-        frames.keyed(
-            cavs,
-            context.plan.task,
-            {
-                name: np.stack([table[name] for table in by_layer[start : start + count]], axis=1)
-                for name in COLUMNS[3:]
-            },
-        )
+        {name: np.stack([table[name] for table in by_layer[start : start + count]], axis=1) for name in by_layer[0]}
         for start in range(0, len(by_layer), count)
     ]
+
+
+def _frame(context: Context, columns: Columns) -> pd.DataFrame:
+    return frames.keyed(context.cavs, context.task, {name: columns[name] for name in COLUMNS[3:]})

@@ -1,0 +1,109 @@
+"""Reliance from comparing examples of one class: by a column, or a concept's examples with the validation set's."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_tcav.data.fields import Batch
+from lightning_tcav.data.layout import Rows
+from lightning_tcav.engine.analyses.measurement import Measurement
+from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
+from lightning_tcav.engine.designs import joint_groups
+from lightning_tcav.engine.passes import run_passes
+from lightning_tcav.engine.ranks import Ranks
+from lightning_tcav.engine.strata import strata_of
+from lightning_tcav.model.task import Task
+from lightning_tcav.stats.reliance import Estimate, concatenated, within_strata
+from lightning_tcav.stats.states import Records
+
+
+class ComparisonAnalysis:
+    """It needs no scored example: the sample already has the outputs for the whole validation set."""
+
+    objective = None
+
+    def __init__(self, context: Context) -> None:
+        self._context, self.examples = context, np.zeros_like(context.sample.scored)
+        empty = {"ids": torch.empty(0, dtype=torch.int64), "outputs": torch.empty(0, context.task.width)}
+        self._labelled = {name: Records(**empty).to(context.plan.runtime.work_device) for name in context.plan.labels}
+
+    def update(self, scored: ScoredBatch) -> None:
+        pass
+
+    def merge(self, ranks: Ranks) -> None:
+        plan = self._context.plan
+        for name, records in self._labelled.items():
+            examples = plan.reference.concepts[name]
+            own = np.arange(examples.size) % ranks.size == ranks.rank
+            run_passes(plan, examples.chunks, own, partial(self._note_outputs, records))
+            ranks.merge(records)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {}
+
+    def measurements(self) -> dict[str, Measurement]:
+        plan, sample, task = self._context.plan, self._context.sample, self._context.task
+        if not plan.needs_all_outputs:
+            return {}
+        labels, validated, found = sample.lines.labels, task.probabilities(sample.lines.outputs), {}
+        unit = validated.double().std(0).numpy() if task.kind == "regression" else None
+        for name, columns in sample.columns.items():
+            groups = sample.groups(plan.annotations.position(name, "groups"))
+            for row_name, amounts, _ in columns:
+                count = int(np.isfinite(amounts).sum())
+                found[row_name] = _compare(task, amounts, validated, labels, groups, count, unit)
+        for name, records in self._labelled.items():
+            ids, outputs = records.compute().values()
+            own = task.probabilities(outputs[ids >= 0][ids[ids >= 0].argsort()])
+            amounts = (np.arange(len(own) + len(labels)) < len(own)).astype(float)
+            groups = joint_groups(plan, sample, name, np.arange(len(labels)))
+            both = torch.cat([own, validated]), torch.cat([plan.labels[name], labels])
+            found[name] = _compare(task, amounts, *both, groups, len(own), unit)
+        return found
+
+    def _note_outputs(self, records: Records, batch: Batch, ids: Rows) -> None:
+        outputs = self._context.probe.run(self._context.plan.runtime.place(batch)).outputs
+        records.update(
+            ids=torch.tensor(ids, device=records.device), outputs=outputs.detach().to(records.device).float()
+        )
+
+
+def _compare(
+    task: Task, amounts: np.ndarray, outputs: Tensor, labels: Tensor, groups: Rows, count: int, unit: np.ndarray | None
+) -> Measurement:
+    """`unit` is each output's standard deviation, for a regression."""
+    if task.has_one_class_each:
+        return Measurement(_within(amounts, outputs, strata_of(task, labels), list(task.classes), groups), count)
+    parts = []
+    for column, output in enumerate(task.classes):
+        values, strata = outputs[:, [column]], strata_of(task, labels, output)
+        if task.kind == "multilabel":
+            strata = np.where(strata >= 0, (labels[:, output] > 0.5).numpy(), -1)
+        elif labels.shape[1] == task.width:
+            values = _less_trend(values, labels[:, output], strata, amounts)
+        parts.append(_within(amounts, values, strata, [1 if task.kind == "multilabel" else -1], groups))
+    if unit is None:
+        return Measurement(concatenated(parts), count)
+    across = _within(amounts, outputs, np.zeros(len(amounts), dtype=np.int64), [-1] * len(task.classes), groups)
+    with np.errstate(all="ignore"):
+        return Measurement(concatenated(parts).scaled(1 / unit), count, across_labels=across.scaled(1 / unit))
+
+
+def _within(amounts: np.ndarray, outputs: Tensor, strata: Rows, own: list[int], groups: Rows) -> Estimate:
+    known = np.flatnonzero(np.isfinite(amounts) & (strata >= 0))
+    if not len(known):
+        return Estimate(*np.full((3, len(own)), np.nan))
+    numbers, distinct = pd.factorize(strata[known])
+    arguments = numbers, pd.Index(distinct).get_indexer(own), pd.factorize(groups[known])[0]
+    return within_strata(torch.tensor(amounts[known]), outputs[known], *map(torch.tensor, arguments))
+
+
+def _less_trend(outputs: Tensor, label: Tensor, strata: Rows, amounts: np.ndarray) -> Tensor:
+    """Take out what is left of the label's own effect inside each bin of it."""
+    known = (strata >= 0) & np.isfinite(amounts) & outputs[:, 0].isfinite().numpy()
+    design = np.stack([label.numpy(), amounts, np.ones(len(amounts))], axis=1)[known]
+    slope = np.linalg.lstsq(design, outputs[known, 0].double().numpy(), rcond=None)[0][0]
+    return outputs.double() - slope * label[:, None].double()
