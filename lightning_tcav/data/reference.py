@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,9 @@ class ExampleReader:
         template = Template.of(sample[0], self.roles)
         whole, lacking = zip(*(template.complete(item, owner) for item in items), strict=True)
         borrowed = frozenset().union(*lacking)
+        if borrowed & self.roles.inputs:  # The output depends on these, so let them vary as they do in validation.
+            donors = cycle([Template.of(like, self.roles) for like in sample])
+            whole = tuple(donor.complete(item, owner).item for item, donor in zip(items, donors, strict=False))
         labels = self._labels(concept, items, template, borrowed, owner)
         if labels is not None:
             whole = tuple(

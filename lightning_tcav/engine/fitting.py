@@ -1,6 +1,6 @@
 """Fitting every concept's CAVs at every layer, on the weights of one validation."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,8 @@ Progress = Callable[[int], object]  # Is told how many examples each pass has co
 class FittedCAVs:
     designs: list[ConceptDesign]
     layers: Mapping[str, LayerCAVs]
-    pool: range  # Its rows in the activation matrices.
+    outputs: Tensor  # The model's, in the same rows as the activation matrices.
+    layout: MatrixLayout
 
     @property
     def names(self) -> list[str]:
@@ -45,6 +46,7 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
             name: torch.zeros(layout.blocks[-1].stop, width, dtype=plan.spec.dtype, device=device)
             for name, width in plan.spec.widths.items()
         }
+        outputs = torch.zeros(layout.blocks[-1].stop, plan.task.width, device=device)
 
     def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
         """Put the activations of the examples `ids`, which are among `count`, into `rows`."""
@@ -52,9 +54,10 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         destination[ids] = list(rows)
 
         def store(batch: Batch, ids: Rows) -> None:
-            activations = probe.activations(plan.runtime.place(batch))
+            activations, logits = probe.activations(plan.runtime.place(batch))
             plan.spec.check_widths(activations, owner)
-            _store(matrices, activations, np.where(ids >= 0, destination[ids], -1))
+            pairs = [(outputs, logits), *((matrices[name], vectors) for name, vectors in activations.items())]
+            _store(pairs, np.where(ids >= 0, destination[ids], -1))
             progress(int((ids >= 0).sum()))
 
         run_passes(plan, chunks, destination >= 0, store)
@@ -66,7 +69,7 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         fill(examples.owner, examples.chunks, own, np.array(rows)[own], examples.size)
     for name, (chunks, positions) in edited.items():
         fill(f"The edit of {name!r}", chunks, sample.pool[positions], layout.edited[name], len(sample.keys))
-    for matrix in matrices.values():
+    for matrix in (outputs, *matrices.values()):
         ranks.add_up(matrix)  # Each row is zero on all ranks but one.
 
     with ranks.together():
@@ -75,14 +78,14 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
             name: LayerCAVs(ActivationMatrix(matrix, layout.blocks, layout.pool), designs, estimator)
             for name, matrix in matrices.items()
         }
-    return FittedCAVs(designs, layers, layout.pool)
+    return FittedCAVs(designs, layers, outputs, layout)
 
 
-def _store(matrices: Mapping[str, Tensor], activations: Mapping[str, Tensor], rows: Rows) -> None:
+def _store(pairs: Sequence[tuple[Tensor, Tensor]], rows: Rows) -> None:
+    """Copy each pair's vectors into `rows` of its matrix, except where that is -1."""
     wanted = np.flatnonzero(rows >= 0)
-    for name, vectors in activations.items():
-        matrix = matrices[name]
-        source, target = torch.tensor(np.stack([wanted, rows[wanted]]), device=matrix.device)
+    source, target = torch.tensor(np.stack([wanted, rows[wanted]]), device=pairs[0][0].device)
+    for matrix, vectors in pairs:
         vectors = vectors.to(matrix)
         matrix.index_copy_(0, target, vectors if len(wanted) == len(rows) else vectors[source])
 

@@ -335,4 +335,4 @@ def _check_example_sizes(plan: EvaluationPlan, probe: Probe) -> None:
             if layout.is_divisible and (form := layout.form_of(batch)) not in seen and len(seen) <= 4:
                 seen.add(form)
                 two = plan.runtime.place(layout.take(batch, np.zeros(2, dtype=np.int64)))
-                plan.spec.check_widths(probe.activations(two), examples.owner)
+                plan.spec.check_widths(probe.activations(two)[0], examples.owner)

@@ -52,7 +52,7 @@ def measure_plane(prepared: Prepared, concept: str) -> Plane:
             with probe.trace(batch) as trace:
                 start = probe.pool(trace.values, trace.mask)[layer]
             step = (cavs.matrix.centre + chunk @ basis).to(start) - start
-            outputs = probe.outputs_after(batch, layer, step, trace)
+            outputs = probe.outputs_after(batch, layer, step, trace.mask)
             weights = task.weights(torch.full((len(chunk),), target, device=outputs.device))
             rival = outputs.masked_fill(weights != 0, -torch.inf).amax(1) if task.kind == "multiclass" else 0
             margins.append(((outputs * weights).sum(1) - rival).float().cpu())

@@ -1,20 +1,19 @@
 """The three kinds of model pass: activations, gradients, and outputs after a change."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_tcav.compat.torch import without_reentrant_checkpointing
 from lightning_tcav.data.fields import Batch, copy_of, map_tensors
 from lightning_tcav.data.layout import BatchLayout
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.hooks import Site, Value, data_of, hooked, with_data
-from lightning_tcav.model.isolation import CloneInferenceTensors, Reset, replaced
+from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
 from lightning_tcav.model.pooling import Layer
 from lightning_tcav.model.readers import ModelOutput, Reader
 
@@ -32,7 +31,6 @@ class Trace:
     mask: Tensor | None
     offsets: dict[str, Tensor]
     values: dict[str, Value]
-    earlier: dict[nn.Module, object]  # What each of the probe's `prefix` returned.
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,7 @@ class Probe:
     precision: Precision
     reset: Reset
     layers: Mapping[str, Layer]
-    stops_early: bool = False
     channels_last: bool = False
-    deepest: str = ""  # The layer that runs last.
-    prefix: tuple[nn.Module, ...] = ()  # Modules that are done by then, and need not run again for a move there.
 
     @property
     def sites(self) -> list[Site]:
@@ -62,41 +57,29 @@ class Probe:
         with self.precision():
             return self.reader.labels(copy_of(batch))
 
-    def visit(
-        self,
-        batch: Batch,
-        sites: Sequence[Site],
-        visit: Callable[[str, Value], Value | None],
-        known: Mapping[nn.Module, object] | None = None,
-    ) -> ModelOutput:
-        """One pass, calling `visit(name, value)` at each site. Modules whose output is `known` do not run."""
+    def visit(self, batch: Batch, sites: Sequence[Site], visit: Callable[[str, Value], Value | None]) -> ModelOutput:
+        """One pass, calling `visit(name, value)` at each site."""
 
         def attempt() -> ModelOutput:
             self.reset()
-            with hooked(sites, visit), ExitStack() as stack:
-                for module, output in (known or {}).items():
-                    stack.enter_context(replaced(module, "forward", partial(_constant, output)))
+            with hooked(sites, visit):
                 return self._call(batch)
 
         return _despite_inference_tensors(attempt)
 
-    def mask(self, batch: Batch, output: ModelOutput | None) -> Tensor | None:
-        return self.layout.mask(batch) if output is None or output.mask is None else output.mask
+    def mask(self, batch: Batch, output: ModelOutput) -> Tensor | None:
+        return self.layout.mask(batch) if output.mask is None else output.mask
 
-    def activations(self, batch: Batch) -> dict[str, Tensor]:
+    def activations(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """Each layer's pooled activations, and the outputs."""
         values: dict[str, Value] = {}
 
         def keep(name: str, value: Value) -> None:
-            values[name] = value
-            if self.stops_early and len(values) == len(self.layers):
-                raise _DeepEnough
-            values[name] = with_data(value, data_of(value).clone())  # An in-place ReLU may follow.
+            values[name] = with_data(value, data_of(value).detach().clone())  # An in-place ReLU may follow.
 
-        output = None
-        with suppress(_DeepEnough):
-            output = self.visit(batch, self.sites, keep)
+        output = self.visit(batch, self.sites, keep)
         _check_once(self.sites, list(values))
-        return self.pool(values, self.mask(batch, output))
+        return self.pool(values, self.mask(batch, output)), output.outputs.detach()
 
     def pool(self, values: Mapping[str, Value], mask: Tensor | None) -> dict[str, Tensor]:
         return {name: layer.activations(values[name], mask) for name, layer in self.layers.items()}
@@ -108,11 +91,7 @@ class Probe:
         offsets: dict[str, Tensor] = {}
         values: dict[str, Value] = {}
         calls: list[str] = []
-        earlier: dict[nn.Module, object] = {}
         modes = ExitStack()
-
-        def remember(module: nn.Module, _inputs: object, output: object) -> None:
-            earlier[module] = map_tensors(output, Tensor.detach)
 
         def tap(name: str, value: Value) -> Value:
             # The step, or a frozen backbone, may run under its own `inference_mode` or `no_grad`.
@@ -131,16 +110,13 @@ class Probe:
                 record.clear()
             self.reset()
             # The outermost guard turns gradients on and, on the way out, puts back whatever `tap` changed.
-            with torch.inference_mode(False), modes, without_reentrant_checkpointing():
-                for module in self.prefix:
-                    modes.enter_context(module.register_forward_hook(remember))
-                with hooked(sites, tap):
-                    return self._call(batch)
+            with torch.inference_mode(False), modes, hooked(sites, tap), without_reentrant_checkpointing():
+                return self._call(batch)
 
         output = _despite_inference_tensors(attempt)
         _check_once(sites, calls)
         with hooked(sites, tap):  # Activation checkpointing repeats parts of the pass during backward.
-            yield Trace(output.outputs, self.mask(batch, output), offsets, values, earlier)
+            yield Trace(output.outputs, self.mask(batch, output), offsets, values)
 
     def gradients(self, trace: Trace, weights: Tensor, *, again: bool = False) -> dict[str, Tensor]:
         """Pooled gradients of `(weights * outputs).sum()`, in which each example has its own row."""
@@ -162,14 +138,14 @@ class Probe:
             pooled[name] = layer.gradients(with_data(trace.values[name], gradient), trace.mask) / scale
         return pooled
 
-    def outputs_after(self, batch: Batch, name: str, step: Tensor, trace: Trace) -> Tensor:
+    def outputs_after(self, batch: Batch, name: str, step: Tensor, mask: Tensor | None) -> Tensor:
         """The model's outputs once each example's pooled activations at `name` have moved by `step`."""
-        layer, mask = self.layers[name], trace.mask
+        layer = self.layers[name]
 
         def move(_name: str, value: Value) -> Value:
             return with_data(value, data_of(value) + layer.spread(step, value, mask))
 
-        return self.visit(batch, [layer.site], move, trace.earlier if name == self.deepest else None).outputs.detach()
+        return self.visit(batch, [layer.site], move).outputs.detach()
 
     def _call(self, batch: Batch) -> ModelOutput:
         batch = copy_of(batch)  # The step or the model may change it in place.
@@ -177,10 +153,6 @@ class Probe:
             batch = map_tensors(batch, _channels_last)
         with self.precision():
             return self.reader.outputs(batch)
-
-
-class _DeepEnough(BaseException):
-    """Ends a pass at the deepest layer. Not an `Exception`, so that no handler in a model swallows it."""
 
 
 def _despite_inference_tensors(attempt: Callable[[], T]) -> T:
@@ -191,10 +163,6 @@ def _despite_inference_tensors(attempt: Callable[[], T]) -> T:
             raise
     with CloneInferenceTensors():  # It slows every operation, so it is not the first try.
         return attempt()
-
-
-def _constant(output: object, *_: object, **__: object) -> object:
-    return output
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Learning from a few tiny passes how a model must be handled, and refusing what would give wrong scores."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class ModelSpec:
     output_width: int
     cpu_batch_size: int
     is_sharded: bool
+    deepest: str  # The layer that runs last.
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -91,13 +92,11 @@ def inspect_model(
         raise TCAVError(complaints[name])
 
     is_sharded, inputs = bool(sharded_parts(model)), fields_of(triple).get(probe.layout.main)
-    probe = replace(probe, layers=layers, stops_early=not is_sharded and output.mask is None)
+    probe = replace(probe, layers=layers)
     if not is_sharded and isinstance(inputs, Tensor) and inputs.device.type == "cpu" and inputs.ndim == 4:
         probe = _with_fastest_memory_layout(probe, pair)
     else:
         _check_independence(probe, pair)
-    probe = replace(probe, deepest=[name for name in after if name in layers and after[name]][-1])
-    probe = probe if is_sharded else _with_prefix(model, probe, pair)
     pooled = probe.pool({name: after[name][0] for name in layers}, mask)
     largest = max(data_of(after[name][0]).numel() for name in layers)
     largest = max(largest, inputs.numel() if isinstance(inputs, Tensor) else 0)
@@ -108,6 +107,7 @@ def inspect_model(
         output_width=output.outputs.shape[1],
         cpu_batch_size=min(max(3 * _CPU_VALUES // largest, 8), 1024 if mask is None else 32),
         is_sharded=is_sharded,
+        deepest=[name for name in after if name in layers][-1],
     )
 
 
@@ -199,34 +199,6 @@ def _with_fastest_memory_layout(probe: Probe, batch: Batch) -> Probe:
         _check_independence(probe, batch)
         return probe
     return fast
-
-
-def _with_prefix(model: nn.Module, probe: Probe, batch: Batch) -> Probe:
-    """Find the modules that are done once the deepest layer is, if their outputs are all that the rest needs."""
-    deepest, finished = probe.layers[probe.deepest], list[nn.Module]()
-    with ExitStack() as stack:
-        parts = [part for part in model.modules() if not isinstance(part, torch.jit.ScriptModule)]
-        probe.reset()
-        noting = replace(probe, reset=finished.clear)
-        for part in parts:
-            stack.enter_context(part.register_forward_hook(lambda module, *_: finished.append(module)))
-        noting.run(batch)
-    runs, before = Counter(finished), finished[: finished.index(deepest.site.module) + 1]
-    once = [module for module in before if runs[module] == 1]
-    inner = {part for module in once for part in module.modules() if part is not module}
-    skipping = replace(probe, prefix=tuple(module for module in once if module not in inner))
-    try:
-        with skipping.trace(batch) as trace:
-            step = torch.ones_like(probe.pool(trace.values, trace.mask)[probe.deepest])
-        expected = probe.outputs_after(batch, probe.deepest, step, replace(trace, earlier={}))
-        # Twice, since code that changes a kept output in place shows only the second time.
-        outcomes = [skipping.outputs_after(batch, probe.deepest, step, trace) for _ in range(2)]
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # The modules hand on more than they return.
-        return probe
-    is_same = all(torch.allclose(outcome, expected, rtol=1e-4, atol=1e-6) for outcome in outcomes)
-    return skipping if is_same else probe
 
 
 def _check_independence(probe: Probe, batch: Batch) -> None:

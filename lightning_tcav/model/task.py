@@ -152,6 +152,20 @@ class Task:
             outputs = outputs.softmax(1) if self.kind == "multiclass" else outputs.sigmoid()
         return outputs[:, list(self.classes)]
 
+    def slopes(self, outputs: Tensor, shares: Tensor) -> Tensor:
+        """`(targets, outputs)`: the derivative of each target's mean probability as all examples' outputs move alike.
+
+        Args:
+            shares: `(examples, targets)`: the weights of that mean.
+        """
+        own, probabilities = self.weights(torch.arange(len(self.classes))), self.probabilities(outputs)
+        if self.kind == "multiclass":
+            weighted = shares * probabilities
+            return own * weighted.sum(0)[:, None] - weighted.T @ outputs.softmax(1)
+        return (
+            own if self.kind == "regression" else own * (shares * probabilities * (1 - probabilities)).sum(0)[:, None]
+        )
+
     def halves(self, labels: Tensor) -> Tensor:
         """`(examples, 2, targets)`: whether each example is of the target's class, and whether surely of another."""
         own = self.members(labels)

@@ -11,8 +11,10 @@ from lightning_tcav.results.comparability import differences
 from lightning_tcav.results.result import FROM_FIRST_RELEASE, Stored, TCAVResult, as_result
 from lightning_tcav.results.storage import Json
 
-# Retraining moves a reliance by this much, and by this share of a reliance that both models have on the concept.
-NOISE, NOISE_SHARE = 0.06, 0.35
+# Retraining moves a reliance by this much, and further by these shares of what both models have in common: of the
+# concept's largest reliance, and of the row's own.
+NOISE, CONCEPT_SHARE, ROW_SHARE = 0.06, 0.1, 0.25
+_INDEPENDENT = 0.7  # The two results rest on the same examples, so about half of their variance is shared.
 FAILING = ("gained", "lost", "reversed", "broke expectation", "missing", "unmeasured")
 _KEYS = ["concept", "target"]
 _FOUND = (verdicts.RELIES, verdicts.ASSOCIATED)
@@ -73,8 +75,8 @@ def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = N
     Args:
         baseline: A result, or the path of a saved one.
         candidate: Likewise.
-        max_change: How much change in probability is allowed. By default 0.06, plus 35% of the reliance that both
-            models have on the concept, since retraining moves a large reliance further than a small one.
+        max_change: How much change in probability is allowed. By default 0.06, plus up to 35% of a reliance
+            that both models have, since retraining moves a large reliance further than a small one.
 
     Raises:
         TCAVError: If the two measured different things.
@@ -89,9 +91,8 @@ def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = N
     before, after = old["reliance"].astype(float), new["reliance"].astype(float)
     change = after - before
 
-    shared = np.minimum(*(side.abs().groupby(level="concept").transform("max") for side in (before, after)))
-    allowed = NOISE + NOISE_SHARE * shared if max_change is None else pd.Series(max_change, keys)
-    noise = np.hypot(*((rows["reliance_high"] - rows["reliance"]).astype(float) for rows in (old, new)))
+    allowed = _usual_change(before, after, new["evidence"]) if max_change is None else pd.Series(max_change, keys)
+    noise = _INDEPENDENT * np.hypot(*((rows["reliance_high"] - rows["reliance"]).astype(float) for rows in (old, new)))
     had, has = old["verdict"].isin(_FOUND), new["verdict"].isin(_FOUND)
     moved = (change.abs() > np.maximum(allowed, noise)) & (had | has)
     grew, is_reversed = after.abs() > before.abs(), had & has & (before * after < 0)
@@ -124,6 +125,13 @@ def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = N
         }
     )
     return Comparison(baseline, candidate, table.reset_index())
+
+
+def _usual_change(before: pd.Series, after: pd.Series, evidence: pd.Series) -> pd.Series:
+    of_concept = np.minimum(*(side.abs().groupby(level="concept").transform("max") for side in (before, after)))
+    # The figure for examples alone is mostly the class that they come from, which retraining does not move.
+    of_row = np.minimum(before.abs(), after.abs()).where((before * after > 0) & (evidence != "examples"), 0)
+    return NOISE + CONCEPT_SHARE * of_concept + ROW_SHARE * of_row
 
 
 def _check_comparable(baseline: TCAVResult, candidate: TCAVResult, max_change: float | None) -> None:

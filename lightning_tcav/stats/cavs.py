@@ -94,13 +94,10 @@ class LayerCAVs:
         cavs = fitted.cavs[:count]
         return cavs if fitted.rows is None else self.matrix.combine(self.designs[index].baseline.sets, cavs)
 
-    def mean_difference(self, index: int) -> Tensor:
-        """From the negatives' mean activations to the concept's, less any nuisance, whatever the estimator."""
+    def nuisance_share(self, index: int) -> float:
+        """How many times its nuisance's mean difference lies in a concept's own."""
         fits, erasure = self.designs[index].contrast.fits, self.erasures[index]
-        difference = self.matrix.combine(fits.sets, 2 * fits.weights[0])
-        if erasure:
-            difference -= (difference.double() @ erasure.direction / erasure.square * erasure.direction).to(difference)
-        return difference
+        return float(2 * fits.weights[0] @ erasure.products[fits.rows] / erasure.square) if erasure else 0.0
 
     def is_broken(self, index: int) -> bool:
         """Whether any activations that the design rests on were not finite."""

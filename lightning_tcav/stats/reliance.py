@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
             t = np.where(self.value == 0, 0, np.abs(self.value) / np.sqrt(self.variance))
         return 2 * special.stdtr(self.freedom, -t)
 
-    def scaled(self, factor: Array) -> "Estimate":
+    def scaled(self, factor: Array | float) -> "Estimate":
         return Estimate(self.value * factor, self.variance * factor**2, self.freedom)
 
     def widened(self, variance: Array, freedom: float) -> "Estimate":
@@ -46,12 +46,15 @@ class Estimate(NamedTuple):
         return Estimate(self.value, total, np.where(total > 0, joint, self.freedom))
 
 
-def from_changes(weights: Tensor, changes: Tensor) -> Estimate:
+def from_changes(change: Tensor, halves: Tensor, group_of: Tensor) -> Estimate:
     """The reliance that examples' own changes in probability show.
 
     Args:
-        weights, changes: `(groups, 2, targets)`: the sums of weights and of weighted changes, for each half.
+        change: `(examples, targets)`.
+        halves: `(examples, 2, targets)`: the weight of each example in each half.
+        group_of: Numbered from 0.
     """
+    weights, changes = _sums(halves, group_of), _sums(halves * change[:, None], group_of)
     groups, totals = (weights > 0).sum(0), weights.sum(0)
     is_measured = groups >= 2
     share = is_measured / is_measured.sum(0)
@@ -91,17 +94,18 @@ def holm(p_values: Array) -> Array:
     return adjusted
 
 
-def _within_strata(amounts: Tensor, outputs: Tensor, strata: Tensor, own: Tensor, groups: Tensor) -> Estimate:
-    def sums(values: Tensor, by: Tensor) -> Tensor:
-        return values.new_zeros(int(by.max()) + 1, *values.shape[1:]).index_add_(0, by, values)
+def _sums(values: Tensor, by: Tensor) -> Tensor:
+    return values.new_zeros(int(by.max()) + 1 if len(by) else 0, *values.shape[1:]).index_add_(0, by, values)
 
+
+def _within_strata(amounts: Tensor, outputs: Tensor, strata: Tensor, own: Tensor, groups: Tensor) -> Estimate:
     sizes = torch.bincount(strata).double()
-    centred = amounts - (sums(amounts, strata) / sizes)[strata]
-    deviations = outputs - (sums(outputs, strata) / sizes[:, None])[strata]
-    squares = sums(centred.square(), strata)
+    centred = amounts - (_sums(amounts, strata) / sizes)[strata]
+    deviations = outputs - (_sums(outputs, strata) / sizes[:, None])[strata]
+    squares = _sums(centred.square(), strata)
     varies = squares > 1e-9
     pulls = (centred / squares[strata]).where(varies[strata], 0)  # Of each example on its stratum's slope.
-    slopes = sums(pulls[:, None] * deviations, strata).nan_to_num(0)
+    slopes = _sums(pulls[:, None] * deviations, strata).nan_to_num(0)
 
     is_own = torch.arange(len(sizes))[:, None] == own
     halves = torch.stack([is_own, ~is_own]) * (sizes * varies)[:, None]
@@ -112,10 +116,10 @@ def _within_strata(amounts: Tensor, outputs: Tensor, strata: Tensor, own: Tensor
     # the leverage, so that share of each group's variance is taken from its whole stratum.
     weights = pulls[:, None] * shares[strata]
     residuals = deviations - centred[:, None] * slopes[strata]
-    spread = (sums(deviations.square(), strata) / (sizes[:, None] - 1).clamp(min=1)).sqrt()
-    expected = sums(weights * spread[strata], groups).square()
-    leverage = sums(pulls * centred + 1 / sizes[strata], groups).clamp(max=1)
-    variance = (sums(weights * residuals, groups).square() + leverage[:, None] * expected).sum(0)
+    spread = (_sums(deviations.square(), strata) / (sizes[:, None] - 1).clamp(min=1)).sqrt()
+    expected = _sums(weights * spread[strata], groups).square()
+    leverage = _sums(pulls * centred + 1 / sizes[strata], groups).clamp(max=1)
+    variance = (_sums(weights * residuals, groups).square() + leverage[:, None] * expected).sum(0)
     freedom = (expected.sum(0).square() / expected.square().sum(0) - 1).nan_to_num(1).clamp(min=1)
     value = (shares * slopes).sum(0).where(variance.isfinite(), torch.nan)
     return Estimate(value.numpy(), variance.numpy(), freedom.numpy())

@@ -22,7 +22,6 @@ class Effect(NamedTuple):
 
     size: Tensor
     margin: Tensor  # Half the width of its 95% interval.
-    error: Tensor  # Its standard error in the output's own units.
     statistics: Tensor  # (targets, relabellings), standardised and absolute. The truth is first.
 
 
@@ -43,15 +42,14 @@ def measure_effect(
     scale = pool.deviation.where(pool.deviation > 1e-6 * spread, spread)  # A layer may be silent on the whole pool.
     differences = contrast.differences(units)
     size = differences[:, 0] / scale
-    error = (contrast.variance(units) + extra).sqrt()
-    variance = (error / scale).square() + size.square() / (2 * pool.size)
+    variance = (contrast.variance(units) + extra) / scale.square() + size.square() / (2 * pool.size)
 
     statistics = differences.sub_(differences.mean(1, keepdim=True)).abs_()
     null_variance = torch.linalg.vector_norm(statistics, dim=1).square() / statistics.shape[1]
     statistics /= null_variance.sqrt()[:, None]
     statistics[:, 0] /= (1 + extra / null_variance).sqrt()
     return Effect(
-        size, float(special.stdtrit(contrast.freedom, 0.975)) * variance.sqrt(), error, statistics.nan_to_num_(0, 0, 0)
+        size, float(special.stdtrit(contrast.freedom, 0.975)) * variance.sqrt(), statistics.nan_to_num_(0, 0, 0)
     )
 
 

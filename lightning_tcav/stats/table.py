@@ -71,10 +71,10 @@ def _measure(
         score = np.nanmean(scores[:, drawn], axis=1)
         resampled = scores[:, drawn.stop : drawn.stop + BOOTSTRAPS][:, exists[drawn.stop : drawn.stop + BOOTSTRAPS]]
         effect = measure_effect(values, contrast, yardstick, cavs.matrix, cavs.erasures[index])
-        size, margin, error, statistic, p = (
+        size, margin, statistic, p = (
             torch.stack(
                 [
-                    *effect[:3],
+                    *effect[:2],
                     effect.statistics[:, 0],
                     p_value(effect.statistics[:, 0], effect.statistics[:, 1:]),
                 ]
@@ -111,7 +111,6 @@ def _measure(
             "p_value": _t_test(scores[:, drawn], random_scores) if test == "t-test" else p,
             "status": state,
             **dict(zip(_QUANTILES, quantiles[:, index].T, strict=True)),
-            "error": error,
             "statistic": statistic,
             "chance": (1 - sums["zero"] / n) / 2,
         }

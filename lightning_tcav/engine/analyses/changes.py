@@ -1,109 +1,129 @@
-"""Reliance from each example's own change in output: under an edit, or after a step along a concept."""
-
-from collections.abc import Mapping
+"""Reliance from each example's own change in output: under an edit, or after a step towards a concept."""
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_tcav.data.layout import Rows
 from lightning_tcav.engine.analyses.measurement import Measurement
 from lightning_tcav.engine.analyses.protocol import FOCUS_SIZE, Context, ScoredBatch
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.engine.selection import Chosen
 from lightning_tcav.stats.reliance import from_changes
-from lightning_tcav.stats.states import Totals
+from lightning_tcav.stats.resampling import Contrast
+from lightning_tcav.stats.states import Records
 
 EDITED_SIZE = 4096  # The error of a mean change in probability is then under 0.01.
 
 
-class ChangeAnalysis:
-    """Sums of changes, for some of the concepts. Groups are dealt into a few buckets, which bounds the state."""
+class _OutputRecorder:
+    """Keeps the model's outputs for some examples, in several versions of each."""
 
     objective = None
 
-    def __init__(self, context: Context, examples: Chosen, groups: Mapping[str, int | None], buckets: int) -> None:
-        self._context, self.examples, self._names = context, examples, list(groups)
-        sample, device, targets = context.sample, context.plan.runtime.work_device, len(context.task.names)
-        self._weights = sample.sampling_weights(examples)
-        self._buckets = {
-            position: _deal(sample.groups(position), examples, buckets) for position in set(groups.values())
+    def __init__(self, context: Context, examples: Chosen, versions: int) -> None:
+        self._context, self.examples = context, examples
+        empty = {
+            "ids": torch.empty(0, versions, dtype=torch.int64),
+            "outputs": torch.empty(0, versions, context.task.width),
         }
-        self._positions = list(groups.values())
-        self._by_bucket = Totals(len(groups), buckets, 2, 2, targets).to(device)  # Weights and changes, in each half.
-        self._overall = Totals(len(groups), 1, 7, targets).to(device)
-
-    def add(self, index: int, scored: ScoredBatch, after: Tensor, counted: np.ndarray) -> None:
-        task, before, device = self._context.task, scored.trace.outputs.detach(), self._overall.device
-        weights = torch.tensor(self._weights[scored.ids] * counted, device=device)[:, None]
-        halves = task.halves(self._context.sample.lines.labels[scored.ids]).to(device) * weights[:, None]
-        old, new = (
-            task.probabilities(outputs).to(device).double().where(weights > 0, 0) for outputs in (before, after)
-        )
-        buckets = torch.tensor(self._buckets[self._positions[index]][scored.ids])
-        self._by_bucket.update((index,), buckets, torch.stack([halves, halves * (new - old)[:, None]], dim=1))
-        ones, slopes = torch.ones_like(old), halves * (new * (1 - new))[:, None]
-        flips = task.flips(before, after).to(device)
-        overall = [ones * (weights > 0), ones * weights, flips * weights, old * weights, old.square() * weights]
-        self._overall.update((index,), torch.zeros_like(buckets), torch.stack([*overall, *slopes.unbind(1)], dim=1))
+        self._records = Records(**empty).to(context.plan.runtime.work_device)
 
     def merge(self, ranks: Ranks) -> None:
-        ranks.merge(self._by_bucket)
-        ranks.merge(self._overall)
+        ranks.merge(self._records)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {}
 
-    def measurements(self) -> dict[str, Measurement]:
-        found = {}
-        for name, sums, overall in zip(self._names, self._by_bucket.compute(), self._overall.compute(), strict=True):
-            count, weight, flips, total, squares = overall[0, :5].numpy()
-            estimate = from_changes(sums[:, 0], sums[:, 1])
-            with np.errstate(all="ignore"):
-                if self._context.task.kind == "regression":
-                    slope = 1 / np.sqrt(squares / weight - (total / weight) ** 2)
-                    estimate = estimate.scaled(slope)
-                else:
-                    slope = (overall[0, 5:] / sums[:, 0].sum(0)).nanmean(0).numpy()
-                found[name] = Measurement(estimate, int(count[0]), flips / weight, slope)
-        return found
+    def _record(self, ids: list[Rows], outputs: list[Tensor]) -> None:
+        """For each version: the examples' ids, or -1 where it does not count, and the outputs."""
+        device, stacked = self._records.device, torch.stack([version.detach().float() for version in outputs], dim=1)
+        self._records.update(ids=torch.tensor(np.stack(ids, axis=1), device=device), outputs=stacked.to(device))
+
+    def _halves(self, ids: Rows) -> Tensor:
+        """`(examples, 2, targets)`: the weight of each example in each half."""
+        sample = self._context.sample
+        weights = torch.tensor(sample.sampling_weights(self.examples)[ids])
+        return self._context.task.halves(sample.lines.labels[ids]) * weights[:, None, None]
+
+    def _measure(self, halves: Tensor, before: Tensor, after: Tensor, groups: Rows) -> Measurement:
+        task = self._context.task
+        old, new = (task.probabilities(outputs).double() for outputs in (before, after))
+        estimate = from_changes(new - old, halves, torch.tensor(pd.factorize(groups)[0]))
+        weights = halves.sum(1)
+        flips = (task.flips(before, after) * weights).sum(0) / weights.sum(0)
+        return Measurement(estimate.scaled(self._per_unit(before)), len(before), flips.numpy())
+
+    def _per_unit(self, outputs: Tensor) -> np.ndarray | float:
+        """A regression's reliance is in standard deviations of its output."""
+        task = self._context.task
+        return (1 / task.probabilities(outputs).double().std(0)).numpy() if task.kind == "regression" else 1.0
 
 
-class EditAnalysis(ChangeAnalysis):
+class EditAnalysis(_OutputRecorder):
     """Only examples that an edit changes count, so those that have the concept already do not dilute it."""
 
     def __init__(self, context: Context) -> None:
-        groups = {name: context.plan.annotations.position(name, "groups") for name in context.plan.editors}
-        super().__init__(context, context.sample.with_bystanders(EDITED_SIZE) & bool(groups), groups, 128)
+        edits = len(context.plan.editors)
+        super().__init__(context, context.sample.with_bystanders(EDITED_SIZE) & bool(edits), 1 + edits)
 
     def update(self, scored: ScoredBatch) -> None:
-        plan = self._context.plan
-        for index, editor in enumerate(plan.editors.values()):
+        plan, ids, outputs = self._context.plan, [scored.ids], [scored.trace.outputs]
+        for editor in plan.editors.values():
             edited = editor(scored.loaded, self._context.sample.keys[scored.ids])
-            after = scored.probe.run(plan.runtime.place(edited.batch)).outputs
-            self.add(index, scored, after, edited.changed & (scored.ids >= 0))
+            ids.append(np.where(edited.changed, scored.ids, -1))
+            outputs.append(scored.probe.run(plan.runtime.place(edited.batch)).outputs)
+        self._record(ids, outputs)
+
+    def measurements(self) -> dict[str, Measurement]:
+        plan, (all_ids, outputs), found = self._context.plan, self._records.compute().values(), {}
+        for version, name in enumerate(plan.editors, 1):
+            rows = all_ids[:, version] >= 0
+            ids = all_ids[rows, version].numpy()
+            groups = self._context.sample.groups(plan.annotations.position(name, "groups"))[ids]
+            found[name] = self._measure(self._halves(ids), outputs[rows, 0], outputs[rows, version], groups)
+        return found
 
 
-class StepAnalysis(ChangeAnalysis):
-    """Adds the difference between a concept's mean activations and its negatives' at the deepest layer.
+class StepAnalysis(_OutputRecorder):
+    """Steps along the difference between a concept's mean and its negatives' at the deepest layer of all, the output.
 
-    At an earlier layer a mark that can lie anywhere is averaged into a haze that the model does not respond to.
+    At an earlier layer, averaging turns a mark that can lie anywhere, or a word in a sentence, into a haze that
+    the rest of the model does not respond to.
     """
 
     def __init__(self, context: Context) -> None:
-        cavs = context.cavs.layers[context.probe.deepest]
-        self._steps = {d.name: cavs.mean_difference(i) for i, d in enumerate(cavs.designs) if d.evidence == "examples"}
-        examples = context.sample.with_bystanders(FOCUS_SIZE) & bool(self._steps)
-        super().__init__(context, examples, dict.fromkeys(self._steps), 32)
+        self._indices = [index for index, design in enumerate(context.cavs.designs) if design.evidence == "examples"]
+        super().__init__(context, context.sample.with_bystanders(FOCUS_SIZE) & bool(self._indices), 1)
 
     def update(self, scored: ScoredBatch) -> None:
-        probe, size = scored.probe, len(scored.ids)
-        for index, step in enumerate(self._steps.values()):
-            steps = step.to(scored.trace.outputs.device).expand(size, -1)
-            self.add(
-                index, scored, probe.outputs_after(scored.batch, probe.deepest, steps, scored.trace), scored.ids >= 0
-            )
+        self._record([scored.ids], [scored.trace.outputs])
+
+    def measurements(self) -> dict[str, Measurement]:
+        cavs, task, (all_ids, outputs) = self._context.cavs, self._context.task, self._records.compute().values()
+        ids, before = all_ids[all_ids >= 0].numpy(), outputs[all_ids >= 0]
+        halves, groups, found = self._halves(ids), self._context.sample.groups(None)[ids], {}
+        shares = (halves / halves.sum(0)).nanmean(1).float()  # Of each example in each target's reliance.
+        deepest = cavs.layers[self._context.plan.spec.deepest]
+        for index in self._indices:
+            design = cavs.designs[index]
+            parts = [(1.0, design.contrast)]
+            parts += [(-deepest.nuisance_share(index), design.nuisance)] if design.nuisance else []
+            after = before + sum(factor * _mean_difference(cavs.outputs, contrast) for factor, contrast in parts)
+            measurement = self._measure(halves, before, after, groups)
+            # Most of the error lies in which examples of the concept were picked. The delta method carries it over.
+            slopes = task.slopes(after, shares) * torch.as_tensor(self._per_unit(before)).reshape(-1, 1)
+            variance = sum(factor**2 * _variance(slopes, cavs.outputs, contrast) for factor, contrast in parts)
+            estimate = measurement.estimate.widened(np.asarray(variance), design.contrast.freedom)
+            found[design.name] = Measurement(estimate, design.contrast.size, measurement.flips)
+        return found
 
 
-def _deal(groups: np.ndarray, examples: Chosen, buckets: int) -> np.ndarray:
-    return np.searchsorted(np.unique(groups[examples]), groups) % buckets
+def _mean_difference(outputs: Tensor, contrast: Contrast) -> Tensor:
+    return (2 * contrast.fits.weights[0].to(outputs) @ outputs[contrast.fits.rows]).cpu()
+
+
+def _variance(slopes: Tensor, outputs: Tensor, contrast: Contrast) -> np.ndarray:
+    values = slopes.to(outputs) @ outputs[contrast.fits.rows].T
+    return contrast.variance(contrast.unit_means(values.double())).cpu().numpy()

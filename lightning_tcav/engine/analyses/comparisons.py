@@ -1,23 +1,18 @@
 """Reliance from comparing examples of one class: by a column, or a concept's examples with the validation set's."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.engine.analyses.measurement import Measurement
 from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
 from lightning_tcav.engine.designs import joint_groups
-from lightning_tcav.engine.passes import run_passes
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.engine.strata import strata_of
 from lightning_tcav.model.task import Task
 from lightning_tcav.stats.reliance import Estimate, concatenated, within_strata
-from lightning_tcav.stats.states import Records
 
 
 class ComparisonAnalysis:
@@ -27,19 +22,12 @@ class ComparisonAnalysis:
 
     def __init__(self, context: Context) -> None:
         self._context, self.examples = context, np.zeros_like(context.sample.scored)
-        empty = {"ids": torch.empty(0, dtype=torch.int64), "outputs": torch.empty(0, context.task.width)}
-        self._labelled = {name: Records(**empty).to(context.plan.runtime.work_device) for name in context.plan.labels}
 
     def update(self, scored: ScoredBatch) -> None:
         pass
 
     def merge(self, ranks: Ranks) -> None:
-        plan = self._context.plan
-        for name, records in self._labelled.items():
-            examples = plan.reference.concepts[name]
-            own = np.arange(examples.size) % ranks.size == ranks.rank
-            run_passes(plan, examples.chunks, own, partial(self._note_outputs, records))
-            ranks.merge(records)
+        pass
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {}
@@ -55,20 +43,15 @@ class ComparisonAnalysis:
             for row_name, amounts, _ in columns:
                 count = int(np.isfinite(amounts).sum())
                 found[row_name] = _compare(task, amounts, validated, labels, groups, count, unit)
-        for name, records in self._labelled.items():
-            ids, outputs = records.compute().values()
-            own = task.probabilities(outputs[ids >= 0][ids[ids >= 0].argsort()])
+        cavs = self._context.cavs
+        for name in plan.labels:
+            rows = cavs.layout.sets[plan.reference.concepts[name]]
+            own = task.probabilities(cavs.outputs[rows.start : rows.stop].cpu())
             amounts = (np.arange(len(own) + len(labels)) < len(own)).astype(float)
             groups = joint_groups(plan, sample, name, np.arange(len(labels)))
             both = torch.cat([own, validated]), torch.cat([plan.labels[name], labels])
             found[name] = _compare(task, amounts, *both, groups, len(own), unit)
         return found
-
-    def _note_outputs(self, records: Records, batch: Batch, ids: Rows) -> None:
-        outputs = self._context.probe.run(self._context.plan.runtime.place(batch)).outputs
-        records.update(
-            ids=torch.tensor(ids, device=records.device), outputs=outputs.detach().to(records.device).float()
-        )
 
 
 def _compare(

@@ -50,7 +50,7 @@ class InterventionAudit:
             directions, level, distance = (part.to(vectors) for part in (directions, level, distance))
             moves = (distance.expand(len(vectors)), level - vectors @ directions[0])
             after = [
-                [probe.outputs_after(batch, name, lengths.outer(v), trace).float() for v in directions]
+                [probe.outputs_after(batch, name, lengths.outer(v), trace.mask).float() for v in directions]
                 for lengths in moves
             ]
             for target in scored.rounds:

@@ -14,5 +14,4 @@ class Measurement:
     estimate: Estimate
     n: int
     flips: np.ndarray | float = np.nan
-    slope: np.ndarray | float = np.nan  # How far reliance moves with the target's log-odds.
     across_labels: Estimate | None = None  # For a regression: the same comparison, without holding the label fixed.

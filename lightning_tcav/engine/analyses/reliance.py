@@ -15,6 +15,8 @@ from lightning_tcav.results import verdicts
 from lightning_tcav.stats import status
 from lightning_tcav.stats.reliance import holm
 
+_UNFIT = (status.TOO_FEW, status.NON_FINITE_ACTIVATIONS, status.NO_DIRECTION)
+
 
 class Measuring(Protocol):
     def measurements(self) -> dict[str, Measurement]: ...
@@ -55,10 +57,8 @@ class RelianceTable:
         layers = {name: values[index] for name, values in self._layers.columns.items()}  # (layers, targets)
         obstacle = np.full(len(estimate.value), "", dtype=object)
         if design.evidence == "examples":
-            # Most of a step's error lies in which examples of the concept were picked.
-            deepest = list(context.cavs.layers).index(context.probe.deepest)
-            estimate = estimate.widened((measurement.slope * layers["error"][deepest]) ** 2, design.contrast.freedom)
-            obstacle = np.where(np.isnan(layers["effect"][deepest]), layers["status"][deepest], "").astype(object)
+            is_unfit = np.isin(layers["status"], _UNFIT).all(0)
+            obstacle[is_unfit] = layers["status"][0][is_unfit]
         elif design.evidence != "edit" and not design.contrast.size:
             obstacle[np.isnan(estimate.value)] = status.NO_VARIATION
         value = np.where((obstacle == "") & np.isfinite(estimate.variance), estimate.value, np.nan)

@@ -129,7 +129,7 @@ def _measure(context: Context, analyses: Sequence[ScoreAnalysis]) -> list[Column
     """The figures of each analysis, with p-values adjusted over all of them."""
     cavs, options, count = context.cavs, context.plan.options, len(context.cavs.layers)
     parts = [(cavs.layers[name], stats) for analysis in analyses for name, stats in analysis.stats.items()]
-    by_layer = tabulate(parts, cavs.pool, options.draws, options.test)
+    by_layer = tabulate(parts, cavs.layout.pool, options.draws, options.test)
     return [
         {name: np.stack([table[name] for table in by_layer[start : start + count]], axis=1) for name in by_layer[0]}
         for start in range(0, len(by_layer), count)
