@@ -5,6 +5,7 @@ examples and a new seed. A row's true score is its mean over all the trials.
 """
 
 import argparse
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,23 +13,22 @@ import torch
 from planted import ARCHITECTURES, digits, draw, trained
 from scipy import stats
 
-from lightning_tcav.engine.evaluation import Evaluation
-from lightning_tcav.engine.options import ESTIMATORS, Options
-from lightning_tcav.functional import prepare
+from lightning_tcav import tcav
+from lightning_tcav.engine.options import ESTIMATORS
+from lightning_tcav.stats import table
 
 
 def trial(model: torch.nn.Module, planted: bool, seed: int, estimator: str, draws: int) -> pd.DataFrame:
-    """One evaluation, read by both tests."""
+    """One validation set and concept, read by both tests."""
     torch.manual_seed(seed)
     data, examples = draw(600), draw(30)[0]
     concepts = {"concept": digits.stamped(examples) if planted else examples}
-    study = prepare(model, data, Options(concepts=concepts, estimator=estimator, draws=draws, seed=seed))
-    evaluation = Evaluation(study)
-    evaluation.update(data)
-    frame = evaluation.compute().to_frame()
-    study.options.test = "t-test"
-    paper = evaluation.compute().to_frame()
-    by_draw = np.concatenate([t.score.compute()[:, 1 : 1 + draws] for t in evaluation.tallies[None].values()])
+    options = {"estimator": estimator, "draws": draws, "seed": seed, "progress": False}
+    frame = tcav(model, data, concepts, **options).to_frame()
+    # The t-interval needs each draw's score, which only the t-test itself gets to see.
+    with mock.patch.object(table, "_t_test", wraps=table._t_test) as t_test:
+        paper = tcav(model, data, concepts, test="t-test", **options).to_frame()
+    by_draw = np.concatenate([call.args[0] for call in t_test.call_args_list[: frame["layer"].nunique()]])
     margin = stats.t.ppf(0.975, draws - 1) * stats.sem(by_draw, axis=1)
     return frame.assign(t_p=paper["p_value"], t_significant=paper["significant"], t_margin=margin, trial=seed)
 

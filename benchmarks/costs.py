@@ -21,8 +21,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_tcav import TCAVCallback, compare, plots, tcav, tcav_checkpoints, write_report
+from lightning_tcav.engine import memory
+from lightning_tcav.engine.offline import prepare
 from lightning_tcav.engine.options import Options
-from lightning_tcav.functional import evaluate, prepare
 from lightning_tcav.reporting import canvas
 
 
@@ -188,10 +189,12 @@ def large() -> None:
     images = torch.randn(500, 3, 224, 224)
     concepts = {f"concept {i}": images[8 * i : 8 * i + 90] for i in range(50)}
     options = Options(concepts=concepts, random=images, layers=["layer1"])
-    study = prepare(resnet50().to(DEVICE), DataLoader(TensorDataset(images[:64], torch.arange(64) % 4), 32), options)
-    time = seconds(lambda: evaluate(study, progress=False))
+    prepared = prepare(resnet50().to(DEVICE), DataLoader(TensorDataset(images[:64], torch.arange(64) % 4), 32), options)
+    time = seconds(prepared.score)
+    plan = prepared.plan
+    needed = memory.Job.of(plan.spec, plan.task, plan.reference, options, 64).needed_bytes
     total = torch.cuda.mem_get_info()[1] if DEVICE.type == "cuda" else psutil.virtual_memory().total
-    print(f"{time:.0f} s; formula {study.needed_bytes / 2**30:.1f} GiB, peak {_peak():.1f} of {total / 2**30:.1f} GiB")
+    print(f"{time:.0f} s; formula {needed / 2**30:.1f} GiB, peak {_peak():.1f} of {total / 2**30:.1f} GiB")
 
 
 def growth() -> None:

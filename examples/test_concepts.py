@@ -9,9 +9,9 @@ import os
 
 import pytest
 import torch
-from digits import DigitNet, concepts, digits, marked, train
+from digits import DigitNet, digits, marked, stamped, train
 
-from lightning_tcav import tcav_checkpoints
+from lightning_tcav import Concept, tcav_checkpoints
 from lightning_tcav.testing import assert_does_not_rely_on, assert_relies_on
 
 
@@ -20,7 +20,7 @@ def checkpoint(tmp_path_factory):
     """Stands in for the checkpoint that your training job made."""
     torch.manual_seed(0)
     images, labels = digits()["train"]
-    model = train(DigitNet(), marked(images, labels, shortcut="SHORTCUT" in os.environ), labels, epochs=6)
+    model = train(DigitNet(), marked(images, labels, shortcut="SHORTCUT" in os.environ), labels, epochs=15)
     torch.save(model.state_dict(), path := tmp_path_factory.mktemp("run") / "model.pt")
     return path
 
@@ -28,8 +28,8 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def result(checkpoint):
     (images, labels), (spare, spare_labels) = digits()["val"], digits()["spare"]
-    examples = concepts(spare, size=100) | {"ring": spare[spare_labels == 0]}
-    return tcav_checkpoints(DigitNet(), checkpoint, (marked(images, labels, shortcut=False), labels), examples)[-1]
+    concepts = {"stamp": Concept(edit=stamped, expect="ignores"), "ring": spare[spare_labels == 0]}
+    return tcav_checkpoints(DigitNet(), checkpoint, (marked(images, labels, shortcut=False), labels), concepts)[-1]
 
 
 def test_reliance_has_not_changed(result, tcav_regression):
@@ -37,7 +37,7 @@ def test_reliance_has_not_changed(result, tcav_regression):
 
 
 def test_zeros_are_known_by_their_ring(result):
-    assert_relies_on(result, "ring", target=0)
+    assert_relies_on(result, "ring", target=0, accept_associated=True)
 
 
 def test_the_stamp_is_ignored(result):

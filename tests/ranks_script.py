@@ -21,6 +21,11 @@ def validation(multilabel=False):
 
 def callbacks():
     corrected = concepts() | {"idle": Concept(concepts()["idle"], nuisance="first")}
+    corrected |= {
+        "edit": Concept(edit=lambda x: x + torch.rand(8), groups=[i // 2 for i in range(61)]),
+        "column": Concept(column=lambda batch: ["ab"[site] for site in batch[2]]),
+        "labelled": Concept(concepts()["first"], labels=[0, 1] * 15),
+    }
     return [
         TCAVCallback(corrected, estimator="ridge", subgroups=2, audit=True),
         TCAVCallback(concepts(), max_per_class=9),

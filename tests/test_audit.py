@@ -170,6 +170,6 @@ def test_a_concept_without_a_cav_has_no_audit_figures():
 
 def test_audits_run_only_on_request():
     result = tcav(mlp(), table(), {"c": shifted(0)})
-    assert set(result.tables) == {"scores", "cosines"}
+    assert set(result.tables) == {"scores", "cosines", "reliance"}
     with pytest.raises(TCAVError, match="audit='interventions'"):
         result.to_frame("interventions")

@@ -166,7 +166,7 @@ class Untrainable(Module):
         (Untrainable, {"targets": [3]}, "no target 3"),
         (Untrainable, {"estimator": "svn"}, "Did you mean 'svm'"),
         (Untrainable, {"dataloader_idx": 1}, "loaders run from 0 to 0"),
-        (Untrainable, {"subgroups": 2}, r"fields are \[0, 1\]"),
+        (Untrainable, {"subgroups": 2}, r"fields are batch\[0\], batch\[1\]"),
         (NoForward, {}, "NoForward has no `forward`.*forward=lambda"),
         (NoValidationStep, {}, "has no `validation_step`.*Add one"),
     ],
@@ -385,13 +385,13 @@ def test_diverged_weights_are_reported_loudly(caplog):
 def test_resuming_continues_the_history(tmp_path):
     fit(first := TCAVCallback(concepts())).save_checkpoint(path := tmp_path / "last.ckpt")
     state = torch.load(path, weights_only=True)["callbacks"][first.state_key]
-    assert state["version"] == 1
+    assert state["version"] == 2
     assert sum(map(len, state["history"])) < 5000
     fit(second := TCAVCallback(concepts()), max_epochs=3, ckpt_path=path)
     assert [result.step for result in second.history] == [4, 8, 12]
     assert_same(first.result, second.history[1], tolerance=0)
     with pytest.raises(TCAVError, match="Upgrade"):
-        second.load_state_dict(state | {"version": 2})
+        second.load_state_dict(state | {"version": 3})
 
 
 def test_only_the_latest_result_keeps_its_cavs():

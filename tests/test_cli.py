@@ -11,7 +11,7 @@ import torch
 import yaml
 from helpers import Known, Module, assert_same, concepts, loader, shifted, table
 from pytorch_lightning.cli import LightningCLI
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_tcav import TCAVResult, tcav
 from lightning_tcav.cli import main
@@ -35,7 +35,8 @@ class Data(pl.LightningDataModule):
         return loader(seed=5, batch_size=self.batch_size)
 
     def val_dataloader(self):
-        return loader(batch_size=self.batch_size)
+        x, y = table()
+        return DataLoader(TensorDataset(x, y, x[:, 4] > 0), self.batch_size)
 
 
 class Shifted(Dataset):
@@ -47,6 +48,10 @@ class Shifted(Dataset):
 
     def __getitem__(self, index):
         return self.x[index]
+
+
+def pushed(x):
+    return x + 1
 
 
 CONFIG = """
@@ -70,6 +75,8 @@ trainer:
             init_args:
               examples: {class_path: test_cli.Shifted, init_args: {feature: 7}}
               negatives: =first
+          sign: {class_path: lightning_tcav.Concept, init_args: {column: 2, expect: ignores}}
+          push: {class_path: lightning_tcav.Concept, init_args: {edit: test_cli.pushed}}
         layers: [net.1]
         estimator: ridge
         draws: 7
@@ -87,9 +94,10 @@ def test_the_command_scores_a_lightning_cli_run_from_its_yaml(capsys):
     classes = ["--model", "test_cli.Net", "--data", "test_cli.Data", "--device", "cpu"]
     assert main(["score", "run", "-c", saved, *classes, "-o", "out", "--format", "csv"]) == 0
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
-    assert (len(rows), rows[0]["concept"], rows[-1]["step"]) == (12, "'=first", "6")
+    assert (len(rows), rows[0]["concept"], rows[-1]["step"]) == (24, "'=first", "6")
     for file, expected in zip(sorted(Path("out").iterdir()), history, strict=True):
         assert_same(TCAVResult.load(file), expected)
+        assert_same(TCAVResult.load(file), expected, "reliance")
     assert main(["report", "out", "-o", "report.html"]) == 0
     assert "Over training" in Path("report.html").read_text()
 
@@ -118,7 +126,7 @@ def test_compare_has_an_exit_code_for_each_outcome(capsys):
     assert main(["compare", "old.json", "new.json", "--format", "json"]) == 1
     output = json.loads(capsys.readouterr().out)
     assert (output["regressed"], output["rows"][0]["verdict"]) == (True, "reversed")
-    assert main(["compare", "old.json", "new.json", "--tolerance", "9"]) == 0
+    assert main(["compare", "old.json", "new.json", "--max-change", "2"]) == 0
     assert main(["compare", "old.json", "absent.json"]) == 2
     assert "absent.json" in capsys.readouterr().err
 

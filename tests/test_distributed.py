@@ -39,7 +39,7 @@ def check_against_one_rank(ranks):
     assert full.to_frame()["n"][:3].sum() == 61
     for rank in range(ranks):
         theirs = TCAVResult.load(f"full-{rank}.json")
-        for table in ("scores", "subgroups", "interventions", "examples", "cosines"):
+        for table in ("scores", "reliance", "subgroups", "interventions", "examples", "cosines"):
             assert_same(theirs, full, table)
         assert_same(TCAVResult.load(f"capped-{rank}.json"), capped)
         assert not compare(full, theirs).regressed  # It would refuse another pool or validation set.

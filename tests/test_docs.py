@@ -82,7 +82,7 @@ def test_the_regression_test_example(shortcut):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(ROOT / "examples/test_concepts.py")]
     output = subprocess.run(command, env=variables, capture_output=True, text=True, check=False).stdout
     assert ("2 failed, 1 passed" if shortcut else "3 passed") in output
-    assert bool(re.search(r"stamp +block\d +3 .* gained", output)) == shortcut
+    assert bool(re.search(r"stamp +3 .* gained", output)) == shortcut
 
 
 def test_weather(real_data):

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset, TensorDataset, get_worker_info
 
-from lightning_tcav import TCAVCallback, tcav
+from lightning_tcav import Concept, TCAVCallback, tcav
 
 SIZE = 96
 
@@ -138,6 +138,7 @@ def run(seed, watch):
     shared |= {"collate_fn": None if kind is Batches else rng.choice([None, NoisyCollate()])}
     if not isinstance(dataset, IterableDataset):
         shared["sampler"], named["own"] = rng.choice([None, OwnShuffle()]), Subset(dataset, range(20))
+    named |= {"edit": Concept(edit=lambda x: x + torch.rand(8)), "column": Concept(column=lambda b: b[0][:, 4] > 0)}
     callback = TCAVCallback(named, draws=5, max_per_class=rng.choice([None, 12]))
     callbacks, loaders = [callback] * watch, (DataLoader(dataset, **shared), DataLoader(dataset, **shared))
     trainer(*callbacks, num_sanity_val_steps=rng.choice([0, 2])).fit(module, *loaders)

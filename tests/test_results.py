@@ -1,18 +1,18 @@
-"""Storing, comparing and asserting on results."""
+"""Storing results, and scoring checkpoints."""
 
 import json
 import os
 import pickle
 from pathlib import Path
 
-import digits
 import pandas as pd
 import pytest
 import torch
-from helpers import Known, Module, assert_same, concepts, fit, loader, mlp, shifted, table
+from helpers import Module, assert_same, concepts, fit, loader, mlp, shifted, table
+from test_reliance import every_evidence
 
-from lightning_tcav import Concept, TCAVCallback, TCAVError, TCAVResult, compare, tcav, tcav_checkpoints
-from lightning_tcav.testing import assert_does_not_rely_on, assert_no_regression, assert_relies_on
+from lightning_tcav import TCAVCallback, TCAVError, TCAVResult, compare, tcav, tcav_checkpoints
+from lightning_tcav.testing import assert_relies_on
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -42,7 +42,13 @@ def test_files_of_every_format_version_still_open():
     assert (row["concept"], row["layer"], row["target"], row["n"], row["score"]) == ("c", "hidden", 0, 3, 1)
     assert set(stored.tables) == {"scores", "cosines", "subgroups", "examples", "extremes", "interventions"}
     assert stored.cav("c", "hidden").argmax() == 0
-    assert not compare(stored, stored).regressed
+    stored.save("again.json")
+    assert_same(TCAVResult.load("again.json"), stored, tolerance=0)
+    with pytest.raises(TCAVError, match="Store a new baseline"):
+        compare(stored, tcav(mlp(), table(), concepts()))
+    with pytest.raises(TCAVError, match="format version 1"):
+        assert_relies_on(stored, "c")
+    assert set(TCAVResult.load(FIXTURES / "result-v2.json").to_frame("reliance")["evidence"]) == {*every_evidence()}
     callback = TCAVCallback(concepts())
     callback.load_state_dict(torch.load(FIXTURES / "state-v1.pt", weights_only=True))
     assert [result.step for result in callback.history] == [4, 8]
@@ -70,9 +76,10 @@ def test_a_file_saved_again_on_windows(result, encoding):
         (lambda text: b"", "truncated"),
         (lambda text: pickle.dumps({}), "another kind of file"),
         (lambda text: b"[1, 2]", "not a TCAV result"),
-        (lambda text: text.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace(b'"version": 2', b'"version": 3'), "version 3.*Upgrade"),
         (lambda text: text.replace(b'"effect": ', b'"efect": ', 1), "damaged"),
         (lambda text: text.replace(b'"norm": ', b'"norm": null, "was": '), "damaged"),
+        (lambda text: text.replace(b'"verdict": "', b'"verdict": "un'), "damaged"),
         (lambda text: text.replace(b'"pool": ', b'"pol": '), "damaged"),
     ],
 )
@@ -89,120 +96,6 @@ def test_a_failed_save_keeps_the_old_file(result, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         result.save("r.json")
     assert {file.name: file.read_text() for file in Path().iterdir()} == {"r.json": "old"}
-
-
-@pytest.fixture(scope="module")
-def scored(digit_models):
-    (images, labels), spare = digits.digits()["val"], digits.digits()["spare"][0]
-    data = digits.marked(images, labels, shortcut=False), labels
-    return {name: tcav(model, data, digits.concepts(spare)) for name, model in digit_models.items()}
-
-
-def test_a_shortcut_is_a_regression_and_a_new_seed_is_not(scored):
-    reseeded = compare(scored["honest"], scored["reseeded"])
-    assert not reseeded.regressed
-    assert (reseeded.to_frame()["score_baseline"] - reseeded.to_frame()["score_candidate"]).abs().max() > 0.5
-    for first, second, verdict in (("honest", "shortcut", "gained"), ("shortcut", "honest", "lost")):
-        rows = compare(scored[first], scored[second]).to_frame().query("regressed")
-        assert set(rows["concept"]) == {"stamp"}
-        assert set(rows.query("target == 3")["verdict"]) == {verdict}
-    with pytest.raises(AssertionError, match=r"stamp +block\d +3 .* gained") as failure:
-        assert_no_regression(scored["honest"], scored["shortcut"])
-    assert len(str(failure.value).splitlines()) <= 14
-
-
-def known(model=None, data=None, **options):
-    return tcav(model or Known(), data or table(), **{"concepts": concepts(), "layers": ["hidden"]} | options)
-
-
-def test_a_reversed_reliance():
-    rows = compare(known(), known(Known(-torch.eye(3, 8)))).to_frame().query("regressed")
-    assert rows[["concept", "target", "verdict"]].to_numpy().tolist() == [["first", 0, "reversed"]]
-
-
-def with_one_replaced(x):
-    return torch.cat([x[:-1], torch.randn(1, 8)])
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda: {"estimator": "ridge", "seed": 1}, "(?s)estimator: 'mean', then 'ridge'.*seed: 0, then 1"),
-        (lambda: {"concepts": concepts() | {"idle": with_one_replaced(concepts()["idle"])}}, "examples of 'idle'"),
-        (lambda: {"concepts": concepts() | {"idle": Concept(concepts()["idle"], negatives="first")}}, "negatives"),
-        (lambda: {"concepts": concepts() | {"idle": Concept(concepts()["idle"], groups=range(30))}}, "other groups"),
-        (lambda: {"random": table(120, 9)[0]}, "pool: other contents"),
-        (lambda: {"data": table(100)}, "validation examples: 120, then 100"),
-        (lambda: {"data": (table()[0], table()[1].roll(1))}, "validation examples: other contents, labels"),
-    ],
-)
-def test_results_that_measured_different_things_are_refused(change, message):
-    with pytest.raises(TCAVError, match=message):
-        compare(known(), known(**change()))
-
-
-def test_rounding_order_and_batching_do_not_change_fingerprints():
-    (x, y), order = table(), torch.randperm(120)
-    noisy = {name: c.flip(0) * (1 + 1e-5 * torch.randn_like(c)) for name, c in concepts().items()}
-    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x[order], y[order]), 7)
-    assert not compare(known(), known(data=data, concepts=noisy)).regressed
-
-
-@pytest.mark.parametrize(
-    ("candidate", "verdict"),
-    [
-        (lambda: known(concepts={"first": concepts()["first"]}), "missing"),
-        (lambda: known(targets=[0, 1]), "missing"),
-        (lambda: known(Known(torch.zeros(3, 8))), "unmeasured"),
-        (lambda: TCAVResult.failed("out of memory"), "missing"),
-    ],
-)
-def test_missing_and_unmeasured_rows_never_pass(candidate, verdict):
-    comparison = compare(known(), candidate())
-    assert set(comparison.to_frame().query("regressed")["verdict"]) == {verdict}
-    assert verdict in repr(comparison)
-
-
-def test_reliance_assertions():
-    result = known()
-    assert_relies_on(result, "first", target=0)
-    assert_does_not_rely_on(result, "idle")
-    with pytest.raises(AssertionError, match=r"(?s)No row shows reliance.*idle +hidden"):
-        assert_relies_on(result, "idle")
-    with pytest.raises(AssertionError, match=r"(?s)relies on 'first'.*first +hidden +0"):
-        assert_does_not_rely_on(result, "first")
-    with pytest.raises(TCAVError, match="Did you mean 'idle'"):
-        assert_does_not_rely_on(result, "idel")
-
-
-@pytest.mark.parametrize(
-    "scarce",
-    [
-        lambda: known(concepts={"idle": shifted(7, 5)}),
-        lambda: known(concepts={"idle": shifted(7, 2)}),
-        lambda: known(data=table(12), random=table(200)[0]),
-        lambda: known(Known(torch.zeros(3, 8))),
-    ],
-)
-def test_too_little_data_does_not_show_non_reliance(scarce):
-    with pytest.raises(AssertionError, match="Cannot rule out"):
-        assert_does_not_rely_on(scarce(), "idle")
-
-
-def test_the_pytest_fixture_creates_checks_and_updates_a_baseline(pytester, scored):
-    pytest.importorskip("pytest_regressions")
-    pytester.makepyfile("""
-        from lightning_tcav import TCAVResult
-        def test_model(tcav_regression):
-            tcav_regression(TCAVResult.load("current.json"))
-    """)
-
-    def passes(name, *arguments):
-        scored[name].save(pytester.path / "current.json")
-        return pytester.runpytest_inprocess(*arguments).ret == 0
-
-    steps = [("honest",), ("reseeded",), ("shortcut",), ("shortcut", "--force-regen"), ("shortcut",)]
-    assert [passes(*step) for step in steps] == [False, True, False, False, True]
 
 
 class Reads(list):

@@ -151,7 +151,7 @@ def test_reports_of_a_history_and_a_comparison():
     texts = Page("history.html").texts
     assert {"Over training", "Do the layers agree?", "TCAV result at step 12 is missing: out of memory"} <= set(texts)
     write_report(compare(*callback.history), "comparison.html")
-    assert {"Against the baseline", "unmeasured"} <= set(Page("comparison.html").texts)
+    assert {"Against the baseline", "allowed"} <= set(Page("comparison.html").texts)
 
 
 def test_the_plots_show_the_tables_numbers():

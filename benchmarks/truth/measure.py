@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import torch
 from scenarios import Scenario, Trained, scenarios
 
 from lightning_tcav import Concept, TCAVResult, compare, tcav
@@ -39,9 +40,13 @@ def size_of(reliance: float) -> str | None:
 
 
 def verdict_rows(scenario: Scenario, trained: Trained, result: TCAVResult) -> Iterator[dict[str, object]]:
-    """A row for each kind of evidence. An edit's truth is on inputs like those that it is applied to."""
+    """A row for each kind of evidence. An edit's truth is on inputs like those that it changes."""
+    inputs, _, has_artefact = scenario.validation(0)
+    adds_again = not torch.equal(scenario.add(inputs[has_artefact]), inputs[has_artefact])
     for evidence, rows in result.to_frame("reliance").groupby("concept"):
-        truth = (trained.truth_edit if evidence == "edit" else trained.truth_clean)[rows["target"].to_numpy()]
+        truth = (trained.truth_edit if evidence == "edit" and adds_again else trained.truth_clean)[
+            rows["target"].to_numpy()
+        ]
         own = (rows["target"] == scenario.target).to_numpy()
         covers = (rows["reliance_low"] <= truth) & (truth <= rows["reliance_high"])
         yield {
@@ -56,7 +61,7 @@ def verdict_rows(scenario: Scenario, trained: Trained, result: TCAVResult) -> It
             "error": abs(rows["reliance"][own].item() - truth[own].item()),
             "covers": covers[own].item(),
             "covers, all classes": covers.mean(),
-            "examples": len(scenario.validation(0)[1]),
+            "examples": len(inputs),
         }
 
 

@@ -92,7 +92,7 @@ class ValidationSample:
         return chosen
 
     def sampling_weights(self, chosen: Chosen) -> np.ndarray:
-        """How many validation examples each chosen one stands for, since every target is capped alike."""
+        """How many validation examples each chosen one stands for, so that the classes keep their true mix."""
         examples, targets = _memberships(self.task, self.lines.labels)
         strata = self.task.has_label(self.lines.labels).long().numpy()  # 1 is left for the bystanders.
         strata[examples] = 2 + (targets if self.task.has_one_class_each else 0)

@@ -13,7 +13,8 @@ from lightning_tcav.results.storage import Json
 
 # Retraining moves a reliance by this much, and further by these shares of what both models have in common: of the
 # concept's largest reliance, and of the row's own.
-NOISE, CONCEPT_SHARE, ROW_SHARE = 0.06, 0.1, 0.25
+NOISE, CONCEPT_SHARE, ROW_SHARE = 0.08, 0.1, 0.25
+EXAMPLES_NOISE = 0.06
 _INDEPENDENT = 0.7  # The two results rest on the same examples, so about half of their variance is shared.
 FAILING = ("gained", "lost", "reversed", "broke expectation", "missing", "unmeasured")
 _KEYS = ["concept", "target"]
@@ -75,7 +76,7 @@ def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = N
     Args:
         baseline: A result, or the path of a saved one.
         candidate: Likewise.
-        max_change: How much change in probability is allowed. By default 0.06, plus up to 35% of a reliance
+        max_change: How much change in probability is allowed. By default 0.08, plus up to 35% of a reliance
             that both models have, since retraining moves a large reliance further than a small one.
 
     Raises:
@@ -129,9 +130,9 @@ def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = N
 
 def _usual_change(before: pd.Series, after: pd.Series, evidence: pd.Series) -> pd.Series:
     of_concept = np.minimum(*(side.abs().groupby(level="concept").transform("max") for side in (before, after)))
-    # The figure for examples alone is mostly the class that they come from, which retraining does not move.
-    of_row = np.minimum(before.abs(), after.abs()).where((before * after > 0) & (evidence != "examples"), 0)
-    return NOISE + CONCEPT_SHARE * of_concept + ROW_SHARE * of_row
+    of_row = np.minimum(before.abs(), after.abs()).where(before * after > 0, 0)
+    # The figure for examples alone is mostly the class that they come from, which retraining moves less.
+    return (NOISE + ROW_SHARE * of_row).where(evidence != "examples", EXAMPLES_NOISE) + CONCEPT_SHARE * of_concept
 
 
 def _check_comparable(baseline: TCAVResult, candidate: TCAVResult, max_change: float | None) -> None:

@@ -43,8 +43,9 @@ class _OutputRecorder:
 
     def _halves(self, ids: Rows) -> Tensor:
         """`(examples, 2, targets)`: the weight of each example in each half."""
-        sample = self._context.sample
-        weights = torch.tensor(sample.sampling_weights(self.examples)[ids])
+        sample, used = self._context.sample, np.zeros_like(self.examples)
+        used[ids] = True
+        weights = torch.tensor(sample.sampling_weights(used)[ids])
         return self._context.task.halves(sample.lines.labels[ids]) * weights[:, None, None]
 
     def _measure(self, halves: Tensor, before: Tensor, after: Tensor, groups: Rows) -> Measurement:
