@@ -77,11 +77,11 @@ def fitting() -> None:
     from sklearn.linear_model import SGDClassifier
 
     from lightning_tcav.stats.activations import ActivationMatrix
-    from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs
+    from lightning_tcav.stats.cavs import ConceptDesign, fit_layers
     from lightning_tcav.stats.resampling import plan_contrast, plan_random_concepts
 
     activations = (torch.randn(650, 64) @ torch.randn(64, 100_352) / 8 + torch.randn(650, 100_352)).relu()
-    pool, concepts, cpu = range(500), [range(start, start + 50) for start in (500, 550, 600)], torch.device("cpu")
+    pool, concepts = range(500), [range(start, start + 50) for start in (500, 550, 600)]
     for rows in concepts:
         activations[rows.start : rows.stop] += 0.3 * torch.randn(100_352)
     pair = [(activations[450:550], torch.arange(100) // 50)]
@@ -91,13 +91,15 @@ def fitting() -> None:
         each = statistics.median(seconds(lambda: theirs.train_and_eval(pair)) for _ in range(5))
         bare = seconds(lambda: SGDClassifier(loss, alpha=0.01).fit(pair[0][0][17:84], pair[0][1][17:84]))
         for draws in (10, 50, 500):
-            baseline = plan_random_concepts(pool, 50, draws, 0, cpu)
+            baseline = plan_random_concepts(pool, 50, draws, 0)
             questions = [
-                ConceptDesign("c", plan_contrast("c", [rows, pool], range(550), draws, 0, cpu), baseline)
+                ConceptDesign("c", plan_contrast("c", [rows, pool], range(550), draws, 0), baseline)
                 for rows in concepts
             ]
             copy = activations.clone()
-            ours = seconds(lambda: LayerCAVs(ActivationMatrix(copy, [pool, *concepts], pool), questions, estimator))
+            ours = seconds(
+                lambda: fit_layers({"": ActivationMatrix(copy, [pool, *concepts], pool)}, questions, estimator)
+            )
             fits = sum(len(question.contrast.fits.weights) for question in questions) + draws
             print(
                 f"{estimator}, {draws} draws: {ours:.2f} s for {fits} fits. Captum's SGD takes {each:.2f} s each "
@@ -192,7 +194,7 @@ def large() -> None:
     prepared = prepare(resnet50().to(DEVICE), DataLoader(TensorDataset(images[:64], torch.arange(64) % 4), 32), options)
     time = seconds(prepared.score)
     plan = prepared.plan
-    needed = memory.Job.of(plan.spec, plan.task, plan.reference, options, 64).needed_bytes
+    needed = memory.Job.of(plan, 64).needed_bytes
     total = torch.cuda.mem_get_info()[1] if DEVICE.type == "cuda" else psutil.virtual_memory().total
     print(f"{time:.0f} s; formula {needed / 2**30:.1f} GiB, peak {_peak():.1f} of {total / 2**30:.1f} GiB")
 

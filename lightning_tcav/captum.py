@@ -5,6 +5,7 @@ from captum.concept import Classifier
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_tcav.devices import work_device
 from lightning_tcav.engine.options import ESTIMATORS
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.stats import estimators
@@ -34,6 +35,7 @@ class CAVClassifier(Classifier):
     def train_and_eval(self, dataloader: DataLoader[tuple[Tensor, Tensor]], **kwargs: object) -> dict[str, Tensor]:
         """Fit the CAVs, and return their cross-validated balanced accuracy as `accs`."""
         inputs, labels = (torch.cat(column).detach() for column in zip(*dataloader, strict=True))
+        device, inputs = inputs.device, inputs.to(work_device(inputs.device))
         inputs = inputs.flatten(1).to(torch.promote_types(inputs.dtype, torch.float32))
         classes = labels.unique()
         self._classes: list[int] = classes.tolist()
@@ -49,7 +51,7 @@ class CAVClassifier(Classifier):
             raise TCAVError("Some activations are not finite, so there is no CAV. Check the model and the examples.")
         kernel = matrix.kernel([everyone])
         coefficients, bias = estimators.fit(self.estimator, kernel, weights)
-        self._weights = torch.nn.functional.normalize(matrix.combine([everyone], coefficients[0]), eps=1e-30)
+        self._weights = torch.nn.functional.normalize(matrix.combine([everyone], coefficients[0]), eps=1e-30).to(device)
         decisions = estimators.decide(kernel.apply(coefficients), bias, weights)
         return {"accs": estimators.balanced_accuracy(decisions, weights[0] * ~used / len(classes)).float()}
 

@@ -10,6 +10,10 @@ class TCAVError(ValueError):
     """A configuration, input or file that cannot give a trustworthy result. The message names the fix."""
 
 
+class CallFailedError(TCAVError):
+    """The user's code failed when we ran it. It may take only one batch size, or need what a validation sets up."""
+
+
 def suggest(wanted: object, choices: Iterable[object]) -> str:
     """A sentence listing the choices nearest to `wanted`."""
     names = [str(choice) for choice in choices]

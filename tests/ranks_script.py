@@ -6,7 +6,7 @@ import sys
 import pytorch_lightning as pl
 import torch
 from helpers import Module, concepts, mlp, table, trainer
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_tcav import Concept, TCAVCallback
 from lightning_tcav.model.probe import Probe
@@ -47,6 +47,14 @@ def count_our_examples(module):
     return sizes
 
 
+class OnRankZero(IterableDataset):
+    def __init__(self, rank):
+        self.items = validation().dataset if rank == 0 else []
+
+    def __iter__(self):
+        return iter(self.items)
+
+
 class Sharded(Module):
     def configure_model(self):
         from torch.distributed.fsdp import fully_shard
@@ -79,6 +87,10 @@ def ddp(ranks, **settings):
     save(run, "repeated", watcher.result)
     # The ranks share 60 concept, 61 pool and 61 scored examples, after a few passes to set up.
     assert sum(sizes) <= 182 / run.world_size + 32
+
+    watcher = TCAVCallback(concepts())
+    trainer(watcher, **settings).validate(Module(module.net), DataLoader(OnRankZero(run.global_rank), 8), verbose=False)
+    save(run, "one-sided", watcher.result)
 
     for method in ("activations", "gradients"):
         module, original = Module(), getattr(Probe, method)

@@ -44,7 +44,7 @@ def test_near_copies_fool_the_test_unless_they_are_grouped():
 def test_every_resampling_keeps_groups_whole(seed):
     rng = np.random.default_rng(seed)
     groups = np.concatenate([rng.integers(0, 9, 30), rng.integers(rng.integers(10), 25, 60)])
-    contrast = plan_contrast("c", [range(30), range(30, 90)], groups.tolist(), 5, seed, torch.device("cpu"))
+    contrast = plan_contrast("c", [range(30), range(30, 90)], groups.tolist(), 5, seed)
     fits, sides = contrast.fits, contrast.relabellings[:, contrast.unit_of].numpy()
     weights, held_out = fits.weights.numpy(), fits.held_out.numpy() != 0
     assert (held_out.sum(0) == 1).all()

@@ -52,6 +52,7 @@ def test_ddp(scenario, ranks):
     weights = check_against_one_rank(ranks)
     (plain,) = ranks_script.one_rank(weights, watchers=[TCAVCallback(concepts())])
     assert_same(TCAVResult.load("repeated-1.json"), plain)
+    assert_same(TCAVResult.load("one-sided-1.json"), plain)
 
 
 def test_ddp_spawn_returns_the_result_to_the_parent():

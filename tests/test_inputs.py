@@ -227,6 +227,6 @@ def test_folder_errors_name_the_file_and_the_fix(clean):
     (clean / "3.png").write_bytes((clean / "3.png").read_bytes()[:60])
     with pytest.raises(TCAVError, match=r"cannot read the image.*3\.png"):
         tcav(small_cnn(), Pictures(), {"c": clean})
-    (clean / "phone.HEIC").touch()
+    (clean / "3.png").rename(clean / "phone.HEIC")
     with pytest.raises(TCAVError, match=r"phone\.HEIC.*Convert it"):
         tcav(small_cnn(), Pictures(), {"c": clean})

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_tcav import Concept, tcav
 from lightning_tcav.stats import status
-from lightning_tcav.stats.gradients import GradientStats
+from lightning_tcav.stats.metric import shares
 
 
 def known(concept, model=None, data=None, **options):
@@ -71,8 +71,8 @@ def test_a_table_of_1000_classes_can_reach_significance():
 
 
 def test_the_papers_test_is_scipys_and_raises_false_alarms(monkeypatch):
-    seen, shares = [], GradientStats.shares
-    monkeypatch.setattr(GradientStats, "shares", lambda self: seen.append(shares(self)) or seen[-1])
+    seen = []
+    monkeypatch.setattr("lightning_tcav.stats.table.shares", lambda *counts: seen.append(shares(*counts)) or seen[-1])
     frame = tcav(mlp(), table(), {"c": table(30, 9)[0]}, layers=["1"], test="t-test", draws=500).to_frame()
     scores = seen[0]
     np.testing.assert_allclose(

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from torch.utils.data import Dataset
 
-from lightning_tcav.data.folders import concept_folders, image_files
+from lightning_tcav.data.folders import concept_folders, entries
 from lightning_tcav.errors import TCAVError, plain_text, suggest
 
 EXPECTATIONS = ("ignores", "relies")
@@ -111,7 +112,7 @@ def _check(name: str, concept: Concept, named: Mapping[str, Concept]) -> None:
     if len(ways) > 1:
         raise TCAVError(f"{owner} has both `{ways[0]}` and `{ways[1]}`. Make a concept of each.")
     if isinstance(source, str | os.PathLike):
-        image_files(source, owner)
+        entries(Path(source).expanduser(), owner)
     elif not ways or (isinstance(source, Sized) and not hasattr(source, "dataset") and not len(source)):
         raise TCAVError(f"{owner} is empty. Give it examples (30 or more work well), an `edit` or a `column`.")
     if concept.edit is not None and not callable(concept.edit):

@@ -48,8 +48,8 @@ def map_fields(
         return cast(Tree, changed)
     twin = copy.copy(tree)
     for key, value in changed.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = value
+        if isinstance(twin, MutableMapping) or _is_graph(twin):
+            twin[key] = value  # type: ignore[index]
         else:
             object.__setattr__(twin, str(key), value)  # The dataclass may be frozen.
     return twin
@@ -57,6 +57,12 @@ def map_fields(
 
 def map_tensors(tree: Tree, change: Callable[[Tensor], object]) -> Tree:
     return map_fields(tree, lambda _, field: change(field) if isinstance(field, Tensor) else field)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Without a subclass such as MONAI's `MetaTensor`, which would drag its metadata through our arithmetic."""
+    holds_its_own_data = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.as_subclass(Tensor) if holds_its_own_data and type(tensor) is not Tensor else tensor
 
 
 def tensors_of(tree: object) -> list[Tensor]:
@@ -91,9 +97,14 @@ def bytes_of(tree: object) -> int:
     """Roughly the memory that `tree` takes."""
     total = 0
     for field in fields_of(tree).values():
-        to_dict = getattr(field, "to_dict", None)  # Graph batches keep their tensors behind this.
+        to_dict = getattr(field, "to_dict", None)  # Heterogeneous graphs keep their tensors behind this.
         total += bytes_of(to_dict()) if to_dict else getattr(field, "nbytes", 64 * extent(field))
     return total
+
+
+def _is_graph(tree: object) -> bool:
+    """Whether `tree` is PyTorch Geometric's `Data`, which holds its fields as a dict does."""
+    return any(base.__name__ == "Data" and base.__module__.startswith("torch_geometric") for base in type(tree).__mro__)
 
 
 def _children(tree: object, path: FieldPath) -> Mapping[Hashable, object] | None:
@@ -101,6 +112,8 @@ def _children(tree: object, path: FieldPath) -> Mapping[Hashable, object] | None
         return None
     if isinstance(tree, Mapping):
         return tree
+    if _is_graph(tree):
+        return dict(tree.to_dict())  # type: ignore[attr-defined]
     if isinstance(tree, tuple | list):
         # A list of words or numbers is one field, but an item such as ("some text", 1) has two.
         is_item = isinstance(tree, tuple) and (not path or hasattr(tree, "_fields"))

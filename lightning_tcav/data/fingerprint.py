@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tcav.data.fields import Batch, FieldPath, fields_of, tensors_of
+from lightning_tcav.data.fields import Batch, FieldPath, fields_of, node_at, tensors_of
 from lightning_tcav.data.layout import BatchLayout
 
 _FREQUENCIES = (0.6180339887, 0.4142135624, 0.7320508076, 0.2360679775)
@@ -24,7 +24,8 @@ def hashes(batch: Batch, layout: BatchLayout) -> Tensor:
     """A 64-bit number for each example, from its inputs alone."""
     fields, total = fields_of(batch), torch.zeros(layout.size_of(batch), dtype=torch.int64)
     for number, path in enumerate(path for path in layout.inputs if path in fields):
-        if path == layout.main or isinstance(fields[path], Tensor):  # Other text, such as a file name, is no input.
+        # Other text, such as a file name, is no input.
+        if path == layout.main or (isinstance(fields[path], Tensor) and path in layout.axes):
             bits = _values(batch, path, layout).view(torch.int32)
             total += (bits * _multipliers(bits.shape[1])).sum(1) * (2 * number + 1)
     return total
@@ -58,7 +59,7 @@ def _values(batch: Batch, path: FieldPath, layout: BatchLayout) -> Tensor:
     if isinstance(field, np.ndarray) and field.dtype.kind in "biuf":
         field = torch.tensor(np.ascontiguousarray(field))
     if isinstance(field, Tensor) and path in layout.axes:
-        values = torch.Tensor.as_subclass(field.detach(), Tensor).movedim(layout.axes[path], 0).cpu().float()
+        values = field.detach().cpu().as_subclass(Tensor).movedim(layout.axes[path], 0).float()
         if (mask := layout.mask(batch)) is not None and values.shape == mask.shape:
             mask = mask.cpu()
             values = values.where(mask, 0).gather(1, (~mask).byte().argsort(dim=1, stable=True))
@@ -66,10 +67,21 @@ def _values(batch: Batch, path: FieldPath, layout: BatchLayout) -> Tensor:
     if isinstance(field, list | tuple | np.ndarray) and len(field) == size:
         codes = [zlib.crc32(str(text).encode(errors="replace")) for text in field]
         return torch.tensor([divmod(code, 2**16) for code in codes], dtype=torch.float32)
-    # Examples that cannot be told apart, as in a graph batch, are known by their batch and their place in it.
-    parts = tensors_of(field.to_dict() if hasattr(field, "to_dict") else [field])
-    total = sum(float(part.detach().double().nan_to_num(0, 0, 0).sum()) for part in parts)
-    return torch.stack([torch.full((size,), total), torch.arange(size)], dim=1).float()
+    # Examples that share a field, as graphs do, or that each have their own, are known by sums of their values.
+    owners = layout.geometry(batch).owners
+    if isinstance(field, Tensor) and owners is not None and len(field) == len(owners):
+        nodes = field.detach().cpu().double().reshape(len(field), -1)
+        return nodes.new_zeros(size, nodes.shape[1]).index_add_(0, owners.cpu(), nodes).float()
+    counted = node_at(batch, layout.counter[0])
+    if isinstance(counted, list | tuple):
+        return torch.tensor([_moments(example) for example in counted]).float()
+    whole = _moments(field.to_dict() if hasattr(field, "to_dict") else getattr(field, "__dict__", None) or [field])
+    return torch.tensor([[*whole, place] for place in range(size)]).float()
+
+
+def _moments(tree: object) -> list[float]:
+    parts = [part.detach().double().nan_to_num(0, 0, 0) for part in tensors_of(tree)]
+    return [sum(float(part.sum()) for part in parts), sum(float(part.square().sum()) for part in parts)]
 
 
 @lru_cache(maxsize=4)

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +25,14 @@ _READABLE = {
     ".webp",
 }
 # Skipping these like stray text files would silently drop examples.
-_UNREADABLE = {".cr2", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".nef", ".nii", ".psd", ".svg"}
+_UNREADABLE = {".cr2", ".dcm", ".dng", ".heic", ".heif", ".jp2", ".jxl", ".nef", ".nii", ".nii.gz", ".psd", ".svg"}
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 
 
 def concept_folders(root: str | os.PathLike[str]) -> dict[str, Path]:
     """A concept for each sub-folder of `root`."""
-    entries = _entries(Path(root).expanduser(), "`concepts`")
-    folders = {_name(entry): entry for entry in entries if entry.is_dir()}
+    found = entries(Path(root).expanduser(), "`concepts`")
+    folders = {_name(entry): entry for entry in found if entry.is_dir()}
     if not folders:
         raise TCAVError(
             f"The folder {str(root)!r} has no sub-folders. Put each concept's images in one, "
@@ -40,16 +41,21 @@ def concept_folders(root: str | os.PathLike[str]) -> dict[str, Path]:
     return folders
 
 
-def image_files(folder: str | os.PathLike[str], owner: str) -> list[Path]:
-    """The images in and below `folder`, in an order that is the same on every file system."""
+def image_files(folder: str | os.PathLike[str], owner: str, suffixes: Collection[str] = ()) -> list[Path]:
+    """The images in and below `folder`, each once, in an order that is the same on every file system.
 
-    def below(path: Path) -> list[Path]:
-        return [file for entry in _entries(path, owner) for file in (below(entry) if entry.is_dir() else [entry])]
+    Args:
+        suffixes: Further kinds of file that the user's own loader reads.
+    """
+    wanted, seen = (*_READABLE, *_UNREADABLE, *suffixes), set[Path]()
 
-    files = [file for file in below(Path(folder).expanduser()) if file.suffix.lower() in _READABLE | _UNREADABLE]
-    for file in files:
-        if file.suffix.lower() in _UNREADABLE:
-            raise TCAVError(f"{owner}: cannot decode {str(file)!r}. Convert it to PNG, or pass a Dataset.")
+    def below(path: Path) -> Iterator[Path]:
+        if path.resolve() not in seen:  # A link may lead back to a folder above it.
+            seen.add(path.resolve())
+            for entry in entries(path, owner):
+                yield from below(entry) if entry.is_dir() else [entry]
+
+    files = [file for file in below(Path(folder).expanduser()) if file.name.lower().endswith(wanted)]
     if not files:
         raise TCAVError(f"{owner} is empty: there are no images in {str(folder)!r}. Add PNG or JPEG files.")
     return files
@@ -57,6 +63,8 @@ def image_files(folder: str | os.PathLike[str], owner: str) -> list[Path]:
 
 def open_image(path: Path, mode: str, owner: str) -> Image.Image:
     """The picture as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
+    if path.name.lower().endswith(tuple(_UNREADABLE)):
+        raise TCAVError(f"{owner}: cannot decode {str(path)!r}. Convert it to PNG, or pass a Dataset.")
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -71,7 +79,7 @@ def open_image(path: Path, mode: str, owner: str) -> Image.Image:
         raise TCAVError(f"{owner}: cannot read the image {str(path)!r} ({error}). Replace or remove it.") from error
 
 
-def _entries(folder: Path, owner: str) -> list[Path]:
+def entries(folder: Path, owner: str) -> list[Path]:
     if not folder.is_dir():
         raise TCAVError(
             f"{owner}: {str(folder)!r} is not a folder (looked from {os.getcwd()!r}). "

@@ -13,7 +13,6 @@ from torch.utils.data import Subset
 
 from lightning_tcav.data.conforming import Template
 from lightning_tcav.data.fields import Item, map_fields, node_at
-from lightning_tcav.data.folders import image_files
 from lightning_tcav.data.validation import dataset_attribute
 from lightning_tcav.errors import TCAVError, suggest
 
@@ -27,12 +26,17 @@ def given_labels(labels: object, count: int, owner: str) -> list[object]:
 
 
 def carried_labels(
-    source: object, items: Sequence[Item], template: Template, validation: object, class_names: Sequence[str]
+    source: object,
+    files: Sequence[Path],
+    items: Sequence[Item],
+    template: Template,
+    validation: object,
+    class_names: Sequence[str],
 ) -> list[object] | None:
     """The labels of `items`, only if they are surely the task's and not a dummy or a concept folder's index."""
     if isinstance(source, str | os.PathLike):
         root = Path(source).expanduser()
-        return _as_classes([file.relative_to(root).parts[0] for file in image_files(source, "")], class_names)
+        return _as_classes([file.relative_to(root).parts[0] for file in files], class_names)
     if len(template.labels) != 1:
         return None
     (path,), dataset = template.labels, getattr(source, "dataset", source) if hasattr(source, "batch_size") else source

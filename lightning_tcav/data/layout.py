@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,18 @@ from torch import Tensor
 
 from lightning_tcav.data.fields import SCALARS, Batch, FieldPath, Item, fields_of, map_fields, node_at
 from lightning_tcav.data.roles import Roles, has_positions
+from lightning_tcav.devices import to_device
 from lightning_tcav.errors import TCAVError
 
 Rows = NDArray[np.int64]
+
+
+class Geometry(NamedTuple):
+    """Which parts of a layer's output belong to which example."""
+
+    size: int
+    mask: Tensor | None  # (examples, positions), true at real tokens.
+    owners: Tensor | None  # In a batch of graphs, the example of each node.
 
 
 @dataclass(frozen=True)
@@ -57,13 +66,40 @@ class BatchLayout:
             if path not in self.axes:
                 return field
             if isinstance(field, Tensor):
-                return field.index_select(self.axes[path], torch.tensor(rows, device=field.device))
+                return _like(field, field.index_select(self.axes[path], to_device(rows, field.device)))
             if isinstance(field, np.ndarray):
                 return field.take(rows, self.axes[path])
             picked = [cast(Sequence[object], field)[row] for row in rows]
             return tuple(picked) if isinstance(field, tuple) else picked
 
         return map_fields(batch, pick)
+
+    def filled(self, batch: Batch, size: int) -> Batch:
+        """`batch` with `size` examples, by repeating its last or by leaving some out."""
+        count = self.size_of(batch)
+        return (
+            batch if count == size or not self.is_divisible else self.take(batch, np.arange(size).clip(max=count - 1))
+        )
+
+    def resized(self, batch: Batch, change: int) -> Batch:
+        """`batch` with its sequences cut, or lengthened by repeating their last position."""
+        mask = self.mask(batch)
+        if mask is None:
+            raise ValueError("The batch has no mask of its own.")
+        length = mask.shape[1]
+
+        def resize(path: FieldPath, field: object) -> object:
+            if not isinstance(field, Tensor):
+                return field
+            axes = [axis for axis, size in enumerate(field.shape) if size == length and axis != self.axes.get(path)]
+            positions = torch.arange(length + change, device=field.device).clamp(max=length - 1)
+            return field.index_select(axes[0], positions) if axes else field
+
+        return map_fields(batch, resize)
+
+    def geometry(self, batch: Batch) -> Geometry:
+        owners = None if self.is_divisible else fields_of(batch).get((*self.main[:-1], "batch"))  # PyG's name.
+        return Geometry(self.size_of(batch), self.mask(batch), owners if isinstance(owners, Tensor) else None)
 
     def form_of(self, batch: Batch) -> Hashable:
         """Equal for batches that can be joined."""
@@ -85,7 +121,7 @@ class BatchLayout:
             if path not in self.axes:
                 return first
             if isinstance(first, Tensor):
-                return torch.cat(cast(list[Tensor], parts), self.axes[path])
+                return _like(first, torch.cat(cast(list[Tensor], parts), self.axes[path]))
             if isinstance(first, np.ndarray):
                 return np.concatenate(cast(list[NDArray[np.generic]], parts), self.axes[path])
             values = list(chain.from_iterable(cast(list[Sequence[object]], parts)))
@@ -128,6 +164,14 @@ def rows_of(batch: Batch) -> list[Item]:
         map_fields(batch, lambda path, field, row=row: fields[path][row] if path in fields else field)  # type: ignore[misc]
         for row in range(sizes.pop())
     ]
+
+
+def _like(original: Tensor, result: Tensor) -> Tensor:
+    """torchvision's `Image` and `Mask` turn into plain tensors under most operations, but its transforms need them."""
+    if type(result) is Tensor and type(original) is not Tensor and not isinstance(original, torch.nn.Parameter):
+        result = result.as_subclass(type(original))
+        vars(result).update(vars(original))
+    return result
 
 
 def _shape(field: object) -> tuple[int, ...]:

@@ -18,9 +18,10 @@ from lightning_tcav.data.fields import Batch, FieldPath, Item, copy_of, describe
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, Fingerprint, fingerprint, hashes, sketches
 from lightning_tcav.data.labels import carried_labels, given_labels, with_label
 from lightning_tcav.data.layout import BatchLayout, Rows, rows_of
+from lightning_tcav.data.preprocessing import Preprocessing, Transform
 from lightning_tcav.data.roles import Roles
-from lightning_tcav.data.sources import Preprocessing, Transform, read_items
-from lightning_tcav.data.validation import Collate
+from lightning_tcav.data.sources import read_items
+from lightning_tcav.data.validation import Collate, ValidationData
 from lightning_tcav.errors import TCAVError, suggest
 
 _DONORS = 8
@@ -74,18 +75,18 @@ class ExampleReader:
     """Reads a source, and sends its items down the path that validation items take to become batches."""
 
     sample: list[Item]  # Of validation items.
-    collate: Collate
+    data: ValidationData
     roles: Roles
     layout: BatchLayout
-    batch_size: int
     transform: Transform | None
-    validation_set: object
     class_names: Sequence[str]
     checks_size: bool  # Off once the validation data has changed, as in progressive resizing.
 
     def read(self, concept: Concept, owner: str) -> ExampleSet:
-        source, sample, collate = concept.examples, self.sample, self.collate
-        items = read_items(source, Preprocessing(owner, Template.of(sample[0], self.roles).main_input, self.transform))
+        source, sample, collate = concept.examples, self.sample, self.data.collate
+        template = Template.of(sample[0], self.roles)
+        preprocessing = Preprocessing.of(owner, template.main_input, self.data.dataset, self.transform)
+        items = read_items(source, preprocessing)
         if loaders.collates(source) and source.collate_fn not in (default_collate, collate):
             # This collate_fn may preprocess, so take the batch it builds apart again.
             items = rows_of(collated(source.collate_fn, items, owner))
@@ -96,7 +97,7 @@ class ExampleReader:
         if borrowed & self.roles.inputs:  # The output depends on these, so let them vary as they do in validation.
             donors = cycle([Template.of(like, self.roles) for like in sample])
             whole = tuple(donor.complete(item, owner).item for item, donor in zip(items, donors, strict=False))
-        labels = self._labels(concept, items, template, borrowed, owner)
+        labels = self._labels(concept, items, template, borrowed, preprocessing)
         if labels is not None:
             whole = tuple(
                 with_label(*pair, template, self.class_names, owner) for pair in zip(whole, labels, strict=True)
@@ -107,7 +108,7 @@ class ExampleReader:
 
         # Sequences of like length share a batch, so that little is spent on padding.
         order = np.argsort([extent(main) for main in inputs], kind="stable")
-        parts = np.array_split(order, -(-len(order) // self.batch_size))
+        parts = np.array_split(order, -(-len(order) // self.data.batch_size))
         chunks = tuple(Chunk(collated(collate, [whole[index] for index in ids], owner), ids) for ids in parts)
         codes, total = np.empty(len(items), dtype=np.int64), torch.zeros(SKETCH_SIZE, dtype=torch.float64)
         for batch, ids in chunks:
@@ -116,19 +117,29 @@ class ExampleReader:
 
         variations = None
         if borrowed:
-            variants = [Template.of(like, self.roles).complete(items[0], owner).item for like in sample[:_DONORS]]
-            variations = collated(collate, variants[:1] * len(variants), owner), collated(collate, variants, owner)
+            count = min(_DONORS, self.data.batch_size)
+            likes = [sample[index % len(sample)] for index in range(1 + count)]
+            usual, *others = (Template.of(like, self.roles).complete(items[0], owner).item for like in likes)
+            variations = collated(collate, [usual] * count, owner), collated(collate, others, owner)
         groups = _groups(concept.groups, chunks, borrowed, owner)
         return ExampleSet(owner, chunks, groups, labels is not None, fingerprint(total), codes, borrowed, variations)
 
     def _labels(
-        self, concept: Concept, items: list[Item], template: Template, borrowed: frozenset[FieldPath], owner: str
+        self,
+        concept: Concept,
+        items: list[Item],
+        template: Template,
+        borrowed: frozenset[FieldPath],
+        preprocessing: Preprocessing,
     ) -> list[object] | None:
         """With labels, the model's outputs on the examples count, so they must have every field that it reads."""
-        lacking = borrowed & self.roles.inputs
+        lacking, owner = borrowed & self.roles.inputs, preprocessing.owner
         if concept.labels is None:
             source = concept.examples
-            return None if lacking else carried_labels(source, items, template, self.validation_set, self.class_names)
+            files = preprocessing.folder_files(source) if isinstance(source, str | os.PathLike) else []
+            return (
+                None if lacking else carried_labels(source, files, items, template, self.data.dataset, self.class_names)
+            )
         if lacking:
             fields = ", ".join(sorted(map(describe, lacking)))
             raise TCAVError(

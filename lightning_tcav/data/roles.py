@@ -28,7 +28,7 @@ class Roles:
     def input_fields(self, tree: object) -> dict[FieldPath, object]:
         fields = fields_of(tree)
         if self.inputs and self.inputs <= fields.keys():
-            chosen = {path: field for path, field in fields.items() if path in self.inputs}
+            chosen = {path: field for path, field in fields.items() if path in self.inputs or _is_mask(path)}
         else:
             labels = self.label_paths(tree)
             chosen = {path: field for path, field in fields.items() if path not in labels}
@@ -50,6 +50,11 @@ class Roles:
         fields = self.input_fields(tree)
         named = [path for key in INPUT_KEYS for path in fields if path[-1:] == (key,)]
         return named[0] if named else max(fields, key=lambda path: (is_array(fields[path]), extent(fields[path])))
+
+
+def _is_mask(path: FieldPath) -> bool:
+    """A model may skip a mask of all ones, so a recording does not always see it read."""
+    return path[-1:] == ("attention_mask",)
 
 
 def customary_label_path(tree: object) -> FieldPath | None:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from lightning_tcav.data import loaders
 from lightning_tcav.data.columns import MAX_CATEGORIES, Amounts, amounts_of, is_categorical
-from lightning_tcav.data.fields import Batch
+from lightning_tcav.data.fields import Batch, plain
 from lightning_tcav.data.fingerprint import SKETCH_SIZE, Fingerprint, fingerprint, hashes, sketches, with_labels
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.data.reference import Chunk
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.devices import CPU, host_by_default
 from lightning_tcav.engine import selection
 from lightning_tcav.engine.plan import EvaluationPlan, labels_of, read_labels
 from lightning_tcav.engine.selection import Chosen
@@ -27,8 +28,6 @@ from lightning_tcav.model.readers import StepReader
 from lightning_tcav.model.route import find_route
 from lightning_tcav.model.task import Task
 from lightning_tcav.stats.states import Records
-
-AUTO_BYTES = 2**28  # With max_per_class="auto", the scored examples' inputs take no more than this.
 
 
 @dataclass
@@ -45,6 +44,7 @@ class Choice(NamedTuple):
     pool: Rows  # A uniform draw.
     rare: Rows  # More examples, for the columns' values that the pool has too few of.
     scored: Chosen
+    edited: Chosen
     bystanders: Rows  # Some that have a label, but none of the targets.
 
 
@@ -57,7 +57,6 @@ class Lines(NamedTuple):
     labels: Tensor
     sketches: Tensor
     annotations: Tensor  # The concepts' columns and groups.
-    outputs: Tensor  # It has no columns unless the plan needs all outputs.
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,13 @@ class ValidationSample:
     data: ValidationData
     task: Task
     lines: Lines
+    outputs: Tensor  # A row for each line, if the plan needs all outputs.
     keys: selection.Keys
     columns: Mapping[str, list[Amounts]]  # The concepts in each column.
     pool: Rows
     rare: Rows
     scored: Chosen
+    edited: Chosen
     bystanders: Rows
     store: BatchStore
     row_of: Rows  # For each id in the store. It is -1 where another rank sees to the example.
@@ -86,8 +87,8 @@ class ValidationSample:
         is_scored = self.scored[examples]
         return selection.lowest_per_stratum(self.keys, examples[is_scored], targets[is_scored], None, total)
 
-    def with_bystanders(self, total: int) -> Chosen:
-        chosen = self.at_most(total)
+    def with_bystanders(self, examples: Chosen) -> Chosen:
+        chosen = examples.copy()
         chosen[self.bystanders] = True
         return chosen
 
@@ -114,6 +115,7 @@ class ValidationSample:
 class Collector:
     """Takes each batch of one validation. `add` is local, and `finish` is a collective."""
 
+    @host_by_default()
     def __init__(self, plan: EvaluationPlan, data: ValidationData) -> None:
         self.plan, self._data = plan, data
         needs_indices = "examples" in plan.options.audits or plan.annotations.sequences
@@ -122,11 +124,14 @@ class Collector:
         counts = torch.empty(0, dtype=torch.int64)
         labels, sums = torch.empty(0, plan.task.label_width), torch.empty(0, SKETCH_SIZE, dtype=torch.float64)
         annotations = torch.empty(0, len(plan.annotations.sources), dtype=torch.float64)
-        outputs = torch.empty(0, plan.task.width if plan.needs_all_outputs else 0)
-        self._ledger = Records(**Lines(counts, counts, counts, labels, sums, annotations, outputs)._asdict())
+        outputs = torch.empty(0, plan.task.output_width if plan.needs_all_outputs else 0)
+        self._ledger = Records(CPU, **Lines(counts, counts, counts, labels, sums, annotations)._asdict())
+        # Apart, so that they can stay on the device until the end.
+        self._outputs = Records(plan.runtime.work_device if plan.needs_all_outputs else CPU, outputs=outputs)
         self._store = BatchStore(plan.layout)
         self._batches = self._position = self._counted = 0
 
+    @host_by_default()
     def add(self, delivery: Delivery) -> None:
         batch = delivery.batch
         plan, size = self.plan, self.plan.layout.size_of(batch)
@@ -143,23 +148,29 @@ class Collector:
             labels,
             sketch if plan.task.kind == "regression" else with_labels(sketch, labels),
             torch.from_numpy(plan.annotations.read(batch, indices, self._words)),
-            outputs,
         )
         self._ledger.update(**{name: column[counted] for name, column in lines._asdict().items()})
+        self._outputs.update(outputs=outputs if counted.all() else outputs[torch.from_numpy(counted)])
         if counted.any():
             self._store.add(Chunk(batch, np.where(counted, self._counted + counted.cumsum() - 1, -1)))
             self._counted += int(counted.sum())
         if self._store.is_due_for_pruning:
             own = Lines(**self._ledger.compute())
-            pool, rare, chosen, bystanders = self._choose(selection.keys_of(own.hashes.numpy(), plan.options.seed), own)
+            pool, rare, scored, edited, bystanders = self._choose(
+                selection.keys_of(own.hashes.numpy(), plan.options.seed), own
+            )
+            chosen = scored | edited
             chosen[np.concatenate([pool, rare, bystanders])] = True
             self._store.prune(chosen)
 
+    @host_by_default()
     def finish(self) -> ValidationSample:
         plan, ranks = self.plan, self.plan.runtime.ranks
         if ranks.size > 1:
-            ranks.merge(self._ledger.to(plan.runtime.work_device))
-        lines = Lines(**self._ledger.compute())
+            ranks.merge(self._ledger.to(plan.runtime.work_device, non_blocking=True))
+        if plan.needs_all_outputs:
+            ranks.merge(self._outputs)
+        lines, outputs = Lines(**self._ledger.compute()), self._outputs.compute()["outputs"]
         if not len(lines.hashes):
             raise TCAVError("The validation data is empty. Give it at least one example.")
         task, words = plan.task.settled(lines.labels), dict(ChainMap(*ranks.gather(self._words)))
@@ -169,6 +180,7 @@ class Collector:
         if ranks.size > 1 and all(np.array_equal(np.sort(own), np.sort(keys_by_rank[0])) for own in keys_by_rank):
             # Every rank has validated the same examples. They count once, and the ranks take turns at them.
             keys, lines = keys_by_rank[0], Lines(*(column[rows_by_rank[0]] for column in lines))
+            outputs = outputs[: len(keys)]
             places = keys_by_rank[ranks.rank].argsort().argsort()
             row_of = np.where(places % ranks.size == ranks.rank, keys.argsort()[places], -1)
         choice = self._choose(keys, lines)
@@ -178,18 +190,20 @@ class Collector:
             name: amounts_of(name, codes.numpy(), words, is_categorical(plan.options.named[name].column))
             for name, codes in self._columns(lines).items()
         }
-        return ValidationSample(self._data, task, lines, keys, columns, *choice, self._store, row_of)
+        return ValidationSample(self._data, task, lines, outputs, keys, columns, *choice, self._store, row_of)
 
     def _choose(self, keys: selection.Keys, lines: Lines) -> Choice:
         plan, cap = self.plan, self.plan.options.max_per_class
         examples, targets = _memberships(plan.task, lines.labels)
         if cap == "auto":
-            scored = selection.lowest_per_stratum(keys, examples, targets, None, AUTO_BYTES // plan.example_bytes)
+            scored = selection.lowest_per_stratum(keys, examples, targets, None, plan.budget.scored)
         else:
             scored = selection.lowest_per_stratum(keys, examples, targets, cap)
+        limit = cap if isinstance(cap, int) else None
+        edited = selection.lowest_per_stratum(keys, examples, targets, limit, plan.budget.edited) & bool(plan.editors)
         needs_pool = plan.reference.pool is None or plan.needs_all_outputs or plan.editors
         pool, is_rare = (
-            selection.lowest(keys, selection.POOL_SIZE if needs_pool else 0),
+            selection.lowest(keys, plan.budget.pool if needs_pool else 0),
             np.zeros(len(keys), dtype=bool),
         )
         for codes in self._columns(lines).values():
@@ -200,8 +214,8 @@ class Collector:
         is_rare[pool] = False
         is_bystander = plan.task.has_label(lines.labels).numpy()
         is_bystander[examples] = False
-        rare = selection.lowest_among(keys, is_rare, 2 * selection.POOL_SIZE)
-        return Choice(pool, rare, scored, selection.lowest_among(keys, is_bystander, selection.BYSTANDERS))
+        rare = selection.lowest_among(keys, is_rare, selection.MAX_RARE)
+        return Choice(pool, rare, scored, edited, selection.lowest_among(keys, is_bystander, selection.BYSTANDERS))
 
     def _columns(self, lines: Lines) -> dict[str, Tensor]:
         keys = enumerate(self.plan.annotations.sources)
@@ -215,7 +229,7 @@ class Collector:
             if delivery.record and reading.labels_need_a_pass:
                 sighting = find_route(delivery.record, plan.options.head)
                 labels = reading.as_labels(sighting.labels if sighting else None, size)
-            if outputs is None and delivery.outputs is not None:
+            if outputs is None and delivery.outputs is not None and not reading.segmentation:
                 outputs = reader.as_logits(delivery.outputs)
         placed = delivery.placed if plan.runtime.has_transfer_hooks else delivery.batch
         if placed is not None and not reading.labels_need_a_pass:
@@ -225,7 +239,7 @@ class Collector:
                 placed = plan.runtime.place(delivery.batch)
                 labels = labels_of(probe, placed) if labels is None else labels
                 outputs = probe.run(placed).outputs if outputs is None else outputs
-        return labels, outputs.detach().as_subclass(Tensor).to("cpu", torch.float32)
+        return labels, plain(outputs.detach()).float()
 
 
 def _memberships(task: Task, labels: Tensor) -> tuple[Rows, Rows]:

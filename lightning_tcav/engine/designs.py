@@ -52,7 +52,7 @@ class MatrixLayout:
 
 
 def concept_designs(plan: EvaluationPlan, sample: ValidationSample, layout: MatrixLayout) -> list[ConceptDesign]:
-    options, device = plan.options, plan.runtime.work_device
+    options = plan.options
     by_concept = {name: dict(_contrasts(plan, sample, layout, name)) for name in options.named}
     baselines, designs = {}, []
     for name, contrasts in by_concept.items():
@@ -60,7 +60,7 @@ def concept_designs(plan: EvaluationPlan, sample: ValidationSample, layout: Matr
         for row_name, contrast in contrasts.items():
             size = contrast.size if concept.examples is not None else _BASELINE_SIZE
             if size not in baselines:
-                baselines[size] = plan_random_concepts(layout.pool, size, options.draws, options.seed, device)
+                baselines[size] = plan_random_concepts(layout.pool, size, options.draws, options.seed)
             design = partial(ConceptDesign, contrast=contrast, baseline=baselines[size], source=name, evidence=evidence)
             designs.append(design(row_name))
             if concept.nuisance:
@@ -90,8 +90,8 @@ def _contrasts(
     plan: EvaluationPlan, sample: ValidationSample, layout: MatrixLayout, name: str
 ) -> Iterator[tuple[str, Contrast]]:
     """A concept's contrast, or one for each category of a column."""
-    options, device, labels = plan.options, plan.runtime.work_device, sample.lines.labels
-    stratified = partial(plan_stratified, draws=options.draws, seed=options.seed, device=device)
+    options, labels = plan.options, sample.lines.labels
+    stratified = partial(plan_stratified, draws=options.draws, seed=options.seed)
     evidence, position = evidence_for(plan, name), plan.annotations.position(name, "groups")
     if evidence == "edit":
         # Each group is a stratum, which holds its examples as they are and edited. The others take no part.
@@ -119,4 +119,4 @@ def _contrasts(
             ids += [("validation", code) for code in sample.lines.hashes[sample.pool].tolist()]
         elif sets[0] is sets[1] and not sets[0].groups:  # The same examples on both sides are still no pairs.
             ids[sets[0].size :] = [("again", id_) for id_ in ids[sets[0].size :]]
-        yield name, plan_contrast(name, spans, ids, options.draws, options.seed, device)
+        yield name, plan_contrast(name, spans, ids, options.draws, options.seed)

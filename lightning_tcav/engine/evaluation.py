@@ -1,6 +1,7 @@
 """One evaluation: from what was kept of a validation to its result."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
+from lightning_tcav.devices import host_by_default, to_device
 from lightning_tcav.engine import frames
 from lightning_tcav.engine.analyses import analyses_for
 from lightning_tcav.engine.analyses.protocol import Analysis, Context, Objective, ScoredBatch
@@ -23,6 +25,7 @@ from lightning_tcav.engine.selection import Chosen
 from lightning_tcav.results.result import TCAVResult
 
 
+@host_by_default()
 def evaluate(
     plan: EvaluationPlan, sample: ValidationSample, stamp: Mapping[str, object], progress: Progress = lambda _: None
 ) -> TCAVResult:
@@ -37,8 +40,10 @@ def evaluate(
         with ranks.together():
             scores = ScoreAnalysis(context)
             analyses = [scores, *analyses_for(context, scores)]
+        batch_size = plan.budget.gradient_batch_size(min(ranks.gather(plan.runtime.training_batch_size())))
         for examples, interested in _audiences(analyses):
-            run_passes(plan, sample.chunks(), examples, partial(_score, context, interested, progress))
+            compute, keep = partial(_score, context, interested), partial(_hand_over, interested, progress)
+            batch_size = run_passes(plan, sample.chunks(), examples, batch_size, compute, keep)
         for analysis in analyses:
             analysis.merge(ranks)
         with ranks.together():
@@ -55,21 +60,24 @@ def _audiences(analyses: Sequence[Analysis]) -> Iterator[tuple[Chosen, list[Anal
             yield audience == code, interested
 
 
-def _score(context: Context, analyses: Sequence[Analysis], progress: Progress, loaded: Batch, ids: Rows) -> None:
-    """Differentiate each example's own targets, and hand the outcome to the analyses."""
+def _score(context: Context, analyses: Sequence[Analysis], loaded: Batch, ids: Rows) -> ScoredBatch:
+    """Differentiate each example's own targets, for each objective that the analyses have."""
     plan, probe, task = context.plan, context.probe, context.task
     batch, counted = plan.runtime.place(loaded), torch.from_numpy(ids >= 0)
     members = task.members(context.sample.lines.labels[ids]) & counted[:, None]
-    rounds = [target.to(plan.runtime.device) for target in task.rounds(members, fixed=plan.spec.is_sharded)]
+    rounds = [to_device(target, plan.runtime.device) for target in task.rounds(members, fixed=plan.spec.is_sharded)]
     objectives = list(dict.fromkeys(analysis.objective for analysis in analyses if analysis.objective))
     gradients: dict[Objective, list[Mapping[str, Tensor]]] = {objective: [] for objective in objectives}
-    with probe.trace(batch) as trace:
+    with probe.trace(batch, None if objectives else ()) as trace:
         for objective, target in product(objectives, rounds):
             is_last = objective is objectives[-1] and target is rounds[-1]
             by_layer = probe.gradients(trace, objective(task, trace.outputs, target), again=not is_last)
             plan.spec.check_widths(by_layer, "A validation batch")
             gradients[objective].append(by_layer)
-    scored = ScoredBatch(probe, loaded, batch, ids, trace, rounds, gradients)
+    return ScoredBatch(probe, loaded, batch, ids, replace(trace, outputs=trace.outputs.detach()), rounds, gradients)
+
+
+def _hand_over(analyses: Sequence[Analysis], progress: Progress, scored: ScoredBatch, ids: Rows) -> None:
     for analysis in analyses:
         analysis.update(scored)
-    progress(int(counted.sum()))
+    progress(int((ids >= 0).sum()))

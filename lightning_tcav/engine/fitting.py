@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_tcav.data.edits import Editor
-from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.data.reference import Chunk
+from lightning_tcav.devices import to_device
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.designs import MatrixLayout, concept_designs
 from lightning_tcav.engine.passes import regrouped, run_passes
@@ -18,7 +18,7 @@ from lightning_tcav.engine.plan import EvaluationPlan
 from lightning_tcav.engine.selection import PAIRS
 from lightning_tcav.model.probe import Probe
 from lightning_tcav.stats.activations import ActivationMatrix
-from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs
+from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs, fit_layers
 from lightning_tcav.stats.external import as_estimator
 
 Progress = Callable[[int], object]  # Is told how many examples each pass has covered.
@@ -28,7 +28,7 @@ Progress = Callable[[int], object]  # Is told how many examples each pass has co
 class FittedCAVs:
     designs: list[ConceptDesign]
     layers: Mapping[str, LayerCAVs]
-    outputs: Tensor  # The model's, in the same rows as the activation matrices.
+    outputs: Tensor  # The model's, on the host, in the same rows as the activation matrices.
     layout: MatrixLayout
 
     @property
@@ -46,21 +46,22 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
             name: torch.zeros(layout.blocks[-1].stop, width, dtype=plan.spec.dtype, device=device)
             for name, width in plan.spec.widths.items()
         }
-        outputs = torch.zeros(layout.blocks[-1].stop, plan.task.width, device=device)
+        outputs = torch.zeros(layout.blocks[-1].stop, plan.task.output_width, device=device)
 
     def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
         """Put the activations of the examples `ids`, which are among `count`, into `rows`."""
         destination = np.full(count, -1)
         destination[ids] = list(rows)
 
-        def store(batch: Batch, ids: Rows) -> None:
-            activations, logits = probe.activations(plan.runtime.place(batch))
+        def store(found: tuple[dict[str, Tensor], Tensor], ids: Rows) -> None:
+            activations, logits = found
             plan.spec.check_widths(activations, owner)
             pairs = [(outputs, logits), *((matrices[name], vectors) for name, vectors in activations.items())]
             _store(pairs, np.where(ids >= 0, destination[ids], -1))
             progress(int((ids >= 0).sum()))
 
-        run_passes(plan, chunks, destination >= 0, store)
+        compute = lambda batch, _: probe.activations(plan.runtime.place(batch))  # noqa: E731
+        run_passes(plan, chunks, destination >= 0, plan.budget.forward_batch_size, compute, store)
 
     validated = np.concatenate([sample.pool, sample.rare])
     fill("A validation batch", sample.chunks(), validated, range(len(validated)), len(sample.keys))
@@ -74,19 +75,17 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
 
     with ranks.together():
         designs, estimator = concept_designs(plan, sample, layout), as_estimator(plan.options.estimator)
-        layers = {
-            name: LayerCAVs(ActivationMatrix(matrix, layout.blocks, layout.pool), designs, estimator)
-            for name, matrix in matrices.items()
-        }
-    return FittedCAVs(designs, layers, outputs, layout)
+        centred = {name: ActivationMatrix(matrix, layout.blocks, layout.pool) for name, matrix in matrices.items()}
+        layers = fit_layers(centred, designs, estimator)
+    return FittedCAVs(designs, layers, outputs.cpu(), layout)
 
 
 def _store(pairs: Sequence[tuple[Tensor, Tensor]], rows: Rows) -> None:
     """Copy each pair's vectors into `rows` of its matrix, except where that is -1."""
     wanted = np.flatnonzero(rows >= 0)
-    source, target = torch.tensor(np.stack([wanted, rows[wanted]]), device=pairs[0][0].device)
+    source, target = to_device(np.stack([wanted, rows[wanted]]), pairs[0][0].device)
     for matrix, vectors in pairs:
-        vectors = vectors.to(matrix)
+        vectors = vectors.to(matrix.device).to(matrix.dtype)
         matrix.index_copy_(0, target, vectors if len(wanted) == len(rows) else vectors[source])
 
 
@@ -99,7 +98,7 @@ def _edited_pool(plan: EvaluationPlan, sample: ValidationSample, editor: Editor)
     for start in range(0, len(sample.pool), 2 * PAIRS):  # Most edits change enough of the first few.
         with ranks.together():
             wanted = (position_of >= start) & (position_of < start + 2 * PAIRS)
-            for batch, ids in regrouped(plan, sample.chunks(), wanted):
+            for batch, ids in regrouped(plan, sample.chunks(), wanted, plan.budget.forward_batch_size):
                 edited = editor(batch, sample.keys[ids])
                 chunks.append(Chunk(edited.batch, np.where(edited.changed, ids, -1)))
         own = [position_of[id_] for chunk in chunks for id_ in chunk.ids if id_ >= 0]

@@ -22,7 +22,7 @@ def cosines(cavs: FittedCAVs) -> pd.DataFrame:
     first, second = np.triu_indices(len(names), 1)
     values = []
     for layer, exists in zip(cavs.layers.values(), usable(cavs).T, strict=True):
-        products = (layer.main @ layer.main.T).double().cpu().numpy()
+        products = (layer.main_on_host @ layer.main_on_host.T).double().numpy()
         values.append(np.where(exists[first] & exists[second], products[first, second].clip(-1, 1), np.nan))
     return frame_of(
         concept=np.tile(names[first], len(cavs.layers)),
@@ -36,7 +36,7 @@ def main_cavs(cavs: FittedCAVs) -> dict[tuple[str, str], Tensor]:
     return {
         (concept, name): vector
         for name, layer in cavs.layers.items()
-        for concept, vector, exists in zip(cavs.names, layer.main.cpu(), layer.usable(), strict=True)
+        for concept, vector, exists in zip(cavs.names, layer.main_on_host, layer.usable(), strict=True)
         if exists
     }
 

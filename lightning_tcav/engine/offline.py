@@ -19,10 +19,12 @@ from lightning_tcav.data import loaders
 from lightning_tcav.data.fields import Batch, Item, copy_of, map_tensors
 from lightning_tcav.data.layout import rows_of
 from lightning_tcav.data.validation import ValidationData
+from lightning_tcav.devices import host_by_default
 from lightning_tcav.engine.collector import Collector, Delivery, ValidationSample
 from lightning_tcav.engine.evaluation import evaluate
 from lightning_tcav.engine.options import Options
-from lightning_tcav.engine.plan import EvaluationPlan, build_plan
+from lightning_tcav.engine.plan import EvaluationPlan
+from lightning_tcav.engine.planning import build_plan
 from lightning_tcav.engine.runtime import TRANSFER_HOOKS, Runtime, bind_step, transfer_hook
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import private_randomness
@@ -62,6 +64,7 @@ class Prepared:
             return evaluate(plan, sample, stamp, bar.update)
 
 
+@host_by_default()
 def prepare(model: nn.Module, data: object, options: Options, progress: bool = False) -> Prepared:
     """Plan the evaluation, and read the validation data once."""
     model = uncompiled(model)

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Literal, TypedDict, cast
 
 from lightning_tcav.data.concept import Concept, Concepts, Source, named_concepts
-from lightning_tcav.data.sources import Transform
+from lightning_tcav.data.preprocessing import Transform
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.model.readers import Adapter
 from lightning_tcav.model.task import Target, Targets

@@ -1,8 +1,11 @@
 """Turning stored examples into batches of the right size, and passing them through the model on every rank."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.layout import Rows
@@ -11,33 +14,48 @@ from lightning_tcav.engine.plan import EvaluationPlan
 from lightning_tcav.engine.selection import Chosen
 
 _MAX_FORMS = 64  # Of batches that are waiting to be filled.
+T = TypeVar("T")
 
 
 def run_passes(
-    plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen, work: Callable[[Batch, Rows], None]
-) -> None:
-    """Call `work(batch, ids)` until each wanted example has been in one batch on the host. Other examples have the id -1.
+    plan: EvaluationPlan,
+    chunks: Iterable[Chunk],
+    wanted: Chosen,
+    batch_size: int,
+    compute: Callable[[Batch, Rows], T],
+    keep: Callable[[T, Rows], None],
+) -> int:
+    """Call `keep(compute(batch, ids), ids)` until each wanted example has been in one batch. Others have the id -1.
 
     A model's pass may be a collective, as under FSDP or with CLIP's gathered features. So all ranks make equally
     many, of equal sizes, and a rank that has run out repeats examples. A failure on one rank stops all.
+
+    If `compute` runs out of memory, all go on with batches of half the size. Returns the size that fitted.
     """
     ranks, layout = plan.runtime.ranks, plan.layout
-    waiting = regrouped(plan, chunks, wanted)
+    waiting = regrouped(plan, chunks, wanted, batch_size)
     while True:
         with ranks.together():
             chunk = next(waiting, None)
         size = max(ranks.gather(len(chunk.ids) if chunk else 0))
         if not size:
-            return
+            return batch_size
         with ranks.together():
-            batch, ids = chunk or Chunk(plan.pair, np.full(2, -1))
-            if len(ids) != size and layout.is_divisible:
-                rows = np.arange(size).clip(max=len(ids) - 1)
-                batch, ids = layout.take(batch, rows), np.where(rows == np.arange(size), ids[rows], -1)
-            work(batch, ids)
+            # A model that calls `squeeze()` would lose the batch axis of a single example.
+            batch = layout.filled(chunk.batch if chunk else plan.filler, max(size, min(2, batch_size)))
+            ids = np.full(layout.size_of(batch), -1)
+            ids[: len(chunk.ids) if chunk else 0] = chunk.ids if chunk else ()
+            outcome = _unless_out_of_memory(compute, batch, ids, may_halve=layout.is_divisible and len(ids) > 1)
+        if all(ranks.gather(bool(outcome))):
+            with ranks.together():
+                keep(outcome.pop(), ids)
+        else:
+            batch_size = len(ids) // 2
+            waiting = regrouped(plan, chain([chunk] if chunk else [], waiting), wanted, batch_size)
 
 
-def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen) -> Iterator[Chunk]:
+def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen, batch_size: int) -> Iterator[Chunk]:
+    """The wanted examples, in batches of `batch_size` as far as their forms allow."""
     layout = plan.layout
     unfilled: dict[Hashable, list[Chunk]] = {}
 
@@ -47,12 +65,14 @@ def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen) -> 
 
     for batch, ids in chunks:
         is_wanted = (ids >= 0) & wanted[ids]
+        if not is_wanted.any():
+            continue
         if not layout.is_divisible:
-            yield from [Chunk(batch, np.where(is_wanted, ids, -1))] if is_wanted.any() else []
+            yield Chunk(batch, np.where(is_wanted, ids, -1))
             continue
         rows, form = np.flatnonzero(is_wanted), layout.form_of(batch)
         while len(rows):
-            room = plan.batch_size - sum(len(part.ids) for part in unfilled.setdefault(form, []))
+            room = batch_size - sum(len(part.ids) for part in unfilled.setdefault(form, []))
             taken, rows = rows[:room], rows[room:]
             unfilled[form].append(Chunk(batch if len(taken) == len(ids) else layout.take(batch, taken), ids[taken]))
             if len(taken) == room or not plan.can_join_batches:
@@ -60,3 +80,12 @@ def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen) -> 
         if len(unfilled) > _MAX_FORMS:
             yield joined(next(iter(unfilled)))
     yield from map(joined, list(unfilled))
+
+
+def _unless_out_of_memory(compute: Callable[[Batch, Rows], T], batch: Batch, ids: Rows, may_halve: bool) -> list[T]:
+    try:
+        return [compute(batch, ids)]
+    except torch.OutOfMemoryError:
+        if not may_halve:
+            raise
+        return []

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lightning_tcav.devices import host_by_default
 from lightning_tcav.engine.fitting import fit_cavs
 from lightning_tcav.engine.offline import Prepared
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.model.task import Target
+from lightning_tcav.stats.resampling import on_device
 
 _STEPS = 48
 
@@ -25,6 +27,7 @@ class Plane:
     margins: np.ndarray
 
 
+@host_by_default()
 def measure_plane(prepared: Prepared, concept: str) -> Plane:
     """The plan must have one layer."""
     plan, task = prepared.plan, prepared.sample.task
@@ -36,7 +39,8 @@ def measure_plane(prepared: Prepared, concept: str) -> Plane:
         ((layer, cavs),), index = fitted.layers.items(), fitted.names.index(concept)
         if not cavs.usable()[index]:
             raise TCAVError(f"{concept!r} has no CAV at {layer!r}. The `status` in `tcav`'s result says why.")
-        fits, cav = fitted.designs[index].contrast.fits, cavs.main[index]
+        cav = cavs.main[index]
+        fits = on_device(fitted.designs[index].contrast.fits, cav.device)
         examples = cavs.matrix.activations[fits.rows]
         rest = examples - (examples @ cav).outer(cav)
         basis = torch.stack([cav, torch.pca_lowrank(rest, q=min(6, *rest.shape), niter=6)[2][:, 0]])
@@ -44,15 +48,14 @@ def measure_plane(prepared: Prepared, concept: str) -> Plane:
         border = 0.08 * np.ptp(points, axis=0) + 1e-6
         x, y = np.meshgrid(*np.linspace(points.min(0) - border, points.max(0) + border, _STEPS).T)
         margins = []
-        size = plan.batch_size if plan.layout.is_divisible else 2
-        for chunk in torch.tensor(np.stack([x.ravel(), y.ravel()], 1)).to(basis).split(size):
+        size = plan.budget.gradient_batch_size(0) if plan.layout.is_divisible else plan.layout.size_of(plan.filler)
+        for chunk in torch.tensor(np.stack([x.ravel(), y.ravel()], 1)).to(basis.dtype).to(basis.device).split(size):
             # Any example serves as a carrier: its activations are moved onto the plane.
-            first = np.zeros(len(chunk), dtype=np.int64)
-            batch = plan.runtime.place(plan.layout.take(plan.pair, first) if plan.layout.is_divisible else plan.pair)
+            batch = plan.runtime.place(plan.layout.filled(plan.filler, len(chunk)))
             with probe.trace(batch) as trace:
-                start = probe.pool(trace.values, trace.mask)[layer]
+                start = probe.pool(trace)[layer]
             step = (cavs.matrix.centre + chunk @ basis).to(start) - start
-            outputs = probe.outputs_after(batch, layer, step, trace.mask)
+            outputs = probe.outputs_after(batch, layer, step, trace.geometry)
             weights = task.weights(torch.full((len(chunk),), target, device=outputs.device))
             rival = outputs.masked_fill(weights != 0, -torch.inf).amax(1) if task.kind == "multiclass" else 0
             margins.append(((outputs * weights).sum(1) - rival).float().cpu())

@@ -23,7 +23,7 @@ def describe(context: Context) -> dict[str, object]:
         "layers": list(plan.spec.layers),
         "pooling": {name: layer.pooling for name, layer in plan.spec.layers.items()},
         "output": {
-            "task": task.kind,
+            "task": task.name,
             "outputs": task.width,
             "forward": None if forward is None else getattr(forward, "__name__", type(forward).__name__),
         },

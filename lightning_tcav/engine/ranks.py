@@ -51,8 +51,10 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.gather((isinstance(error, TCAVError), f"{type(error).__name__}: {error}"))
+            self.gather(
+                (type(error) if isinstance(error, TCAVError) else RuntimeError, f"{type(error).__name__}: {error}")
+            )
             raise
-        for rank, (is_ours, failure) in enumerate(self.gather((False, ""))):
+        for rank, (kind, failure) in enumerate(self.gather((RuntimeError, ""))):
             if failure:
-                raise (TCAVError if is_ours else RuntimeError)(f"rank {rank} failed with {failure}")
+                raise kind(f"rank {rank} failed with {failure}")

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lightning_tcav.compat.lightning import overrides
 from lightning_tcav.data.fields import Batch, copy_of, map_fields
+from lightning_tcav.devices import work_device
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.probe import Precision
@@ -28,11 +30,11 @@ class Runtime:
     step: Step | None  # The user's validation step, as a function of the batch alone.
     datamodule: object = None
     ranks: Ranks = field(default_factory=Ranks)
+    training_batch_size: Callable[[], int] = lambda: 0  # It is not yet known during the sanity check.
 
-    @property
+    @cached_property
     def work_device(self) -> torch.device:
-        """Where the statistics are computed. They need float64, which MPS lacks."""
-        return torch.device("cpu") if self.device.type == "mps" else self.device
+        return work_device(self.device)
 
     def place(self, batch: Batch) -> Batch:
         """`batch` as the step would get it. Hooks, and objects that move themselves, get a copy to change."""

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from lightning_tcav.data.layout import Rows
 
-POOL_SIZE = 500
 MIN_PER_CLASS = 10
 PER_VALUE = 50  # Examples kept for each value of a column, however rare it is.
 BYSTANDERS = 128  # Examples of no target, which reliance needs for its other half.
+MAX_RARE = 1000  # Of those, over all columns.
 PAIRS = 100  # Edited examples that a CAV is fitted on.
 Keys = NDArray[np.uint64]
 Chosen = NDArray[np.bool_]
@@ -46,7 +46,7 @@ def lowest_per_stratum(keys: Keys, examples: Rows, strata: Rows, cap: int | None
     order = np.lexsort((keys[examples], strata))
     place = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])
     if total is not None and total < len(place):
-        cap = max(int(np.partition(place, total)[total]), MIN_PER_CLASS)
+        cap = min(max(int(np.partition(place, total)[total]), MIN_PER_CLASS), cap or len(place))
     chosen = np.zeros(len(keys), dtype=bool)
     chosen[examples[order if cap is None else order[place < cap]]] = True
     return chosen

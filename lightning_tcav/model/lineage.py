@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tcav.compat.torch import eager, plain_name
 from lightning_tcav.data.fields import Batch, FieldPath, fields_of, tensors_of
+from lightning_tcav.model.hooks import hookable
 from lightning_tcav.model.task import has_row_per_example
 
 # Each of torch's losses, with what it takes the outputs for.
@@ -122,10 +123,9 @@ class StepRecorder(TorchFunctionMode):
     def recording(self) -> Iterator["StepRecorder"]:
         with ExitStack() as stack:
             stack.enter_context(eager())
-            for name, module in self._model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hook = partial(self._safely, self._module_returned, name)
-                    stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            for name, module in hookable(self._model).items():
+                hook = partial(self._safely, self._module_returned, name)
+                stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             stack.enter_context(self)
             yield self
 
@@ -181,7 +181,7 @@ class StepRecorder(TorchFunctionMode):
         if latest.trail is None:
             keeps = name in _KEEPS_VALUES
             inherited = next((source.classes for source in sources if source.classes is not None), None)
-            classes = operands[0] if name == "one_hot" else inherited
+            classes = {"one_hot": operands[0], "scatter": operands[min(1, len(operands) - 1)]}.get(name, inherited)
             origin = Origin(fields, first.copy_of if keeps else None, classes)
             for tensor in results:
                 self._origins[tensor] = origin
@@ -237,7 +237,8 @@ def _makes_scores(operation: str, before: Tensor, after: Tensor) -> bool:
     if not after.is_floating_point():
         return False
     is_slice = operation in ("getitem", "split", "chunk") and after.ndim == 2
-    return operation in _PRODUCTS or is_slice or not has_row_per_example(before)
+    is_summary = not has_row_per_example(before) and has_row_per_example(after) and operation not in _KEEPS_VALUES
+    return operation in _PRODUCTS or is_slice or is_summary
 
 
 def operation_name(func: Callable[..., object], args: tuple[object, ...]) -> str:

@@ -1,13 +1,32 @@
 """How a layer's output, and the gradient there, become one vector per example."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from lightning_tcav.errors import TCAVError
+from lightning_tcav.data.fields import plain
+from lightning_tcav.data.layout import Geometry
 from lightning_tcav.model.hooks import Site, Value, data_of, with_data
+
+
+class Frames(NamedTuple):
+    """How a layer's positions follow from the input's: `n` real inputs give `gain * ((n + shift) // stride)`."""
+
+    axis: int  # Of the layer's output, with the examples first.
+    stride: int = 1
+    shift: int = 0
+    gain: int = 1
+
+    def mask(self, inputs: Tensor, positions: int) -> Tensor:
+        """The layer's real positions, from the input's."""
+        if self[1:] == (1, 0, 1) and inputs.shape[1] == positions:
+            return inputs
+        counts = self.gain * ((inputs.sum(1, keepdim=True) + self.shift) // self.stride)
+        steps = torch.arange(positions, device=inputs.device)
+        return torch.where(inputs[:, :1], steps < counts, steps >= positions - counts)  # Padding may be on the left.
 
 
 @dataclass(frozen=True)
@@ -20,55 +39,91 @@ class Layer:
 
     site: Site
     batch_axis: int
-    pooling: str
+    # What runs along that axis: "examples", a graph's "nodes", or a video's frames, "clip by clip" or "frame by frame".
+    rows: str = "examples"
+    method: str = "flatten"  # Or "mean", "grid" or "first_token".
+    feature_axis: int = 1  # 1 or -1, with the examples first.
+    frames: Frames | None = None  # Set if there is padding to leave out.
+    cells: int = 1  # Along each axis of the grid.
 
-    def activations(self, value: Value, mask: Tensor | None) -> Tensor:
-        total, count = self._sum(value, mask)
-        return total if count is None else total / count
+    @property
+    def pooling(self) -> str:
+        """The name that users know it by."""
+        if self.method == "mean":
+            return "spatial_mean" if self.feature_axis == 1 else "token_mean"
+        return f"grid of {self.cells}" if self.method == "grid" else self.method
 
-    def gradients(self, value: Value, mask: Tensor | None) -> Tensor:
-        return self._sum(value, mask)[0]
+    def activations(self, value: Value, geometry: Geometry) -> Tensor:
+        total, count = self._sum(value, geometry)
+        return (total / count).flatten(1)
 
-    def spread(self, step: Tensor, like: Value, mask: Tensor | None) -> Tensor:
+    def gradients(self, value: Value, geometry: Geometry) -> Tensor:
+        return self._sum(value, geometry)[0].flatten(1)
+
+    def spread(self, step: Tensor, like: Value, geometry: Geometry) -> Tensor:
         """The change to the layer's output that moves the pooled vector by `step`: the adjoint of the sum."""
         zeros = torch.zeros_like(data_of(like))
-        return torch.autograd.functional.vjp(lambda x: self.gradients(with_data(like, x), mask), zeros, step)[1]
+        return torch.autograd.functional.vjp(lambda x: self.gradients(with_data(like, x), geometry), zeros, step)[1]
 
-    def _sum(self, value: Value, mask: Tensor | None) -> tuple[Tensor, Tensor | int | None]:
-        x, mask = batch_first(value, self.batch_axis, mask)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        if self.pooling == "flatten":
-            return x.reshape(len(x), -1), None
-        x = x.flatten(2).transpose(1, 2) if self.pooling == "spatial_mean" else x.flatten(1, -2)
-        if mask is not None and mask.shape != x.shape[:2]:
-            mask = None
-        if self.pooling == "first_token":  # The first real one, since padding may be on the left.
-            rows = torch.arange(len(x), device=x.device)
-            return (x[:, 0] if mask is None else x[rows, mask.byte().argmax(1)]), None
-        if mask is None:
-            return x.sum(1), x.shape[1]
-        return x.masked_fill(~mask[..., None], 0).sum(1), mask.sum(1, keepdim=True).clamp(min=1)
+    def by_example(self, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor | int, Tensor | None]:
+        """The examples first, summed over their rows; how many rows each has; and a packed sequence's own mask."""
+        if isinstance(value, PackedSequence):
+            padded, lengths = pad_packed_sequence(value, batch_first=True)
+            steps = torch.arange(padded.shape[1], device=lengths.device)
+            return _widened(padded), 1, (steps < lengths[:, None]).to(padded.device, non_blocking=True)
+        x = _widened(value.movedim(self.batch_axis, 0))
+        if self.rows == "examples":
+            return (x if x.ndim > 1 else x[:, None]), 1, None
+        if self.rows == "nodes":
+            assert geometry.owners is not None
+            owners, empty = geometry.owners.to(x.device), x.new_zeros(geometry.size, *x.shape[1:])
+            counts = x.new_zeros(geometry.size).index_add(0, owners, x.new_ones(len(x)))
+            return empty.index_add(0, owners, x), counts.clamp(min=1), None
+        if self.rows == "clip by clip":
+            return x.unflatten(0, (geometry.size, -1)).sum(1), len(x) // geometry.size, None
+        return x.unflatten(0, (-1, geometry.size)).sum(0), len(x) // geometry.size, None
+
+    def _sum(self, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor | int]:
+        x, rows, mask = self.by_example(value, geometry)
+        if mask is None and self.frames and geometry.mask is not None:
+            mask = self.frames.mask(geometry.mask.to(x.device, non_blocking=True), x.shape[self.frames.axis])
+        count: Tensor | int = 1
+        if self.method == "grid":
+            x, count = _on_grid(x.movedim(self.feature_axis, 1), self.cells)
+        elif self.method != "flatten":
+            if mask is None:
+                x = x.movedim(self.feature_axis, -1).flatten(1, -2)
+            else:
+                x = x.movedim(self.frames.axis if self.frames else 1, 1).flatten(2)
+            x, count = _first(x, mask) if self.method == "first_token" else _over_positions(x, mask)
+        return x, count * (rows.view(-1, *[1] * (x.ndim - 1)) if isinstance(rows, Tensor) else rows)
 
 
-def batch_first(value: Value, batch_axis: int, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    if isinstance(value, PackedSequence):
-        padded, lengths = pad_packed_sequence(value, batch_first=True)
-        return padded, (torch.arange(padded.shape[1]) < lengths[:, None]).to(padded.device)
-    return value.movedim(batch_axis, 0), mask
+def _widened(x: Tensor) -> Tensor:
+    return plain(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def choose_pooling(wanted: str, name: str, value: Value, batch_axis: int, mask: Tensor | None) -> str:
-    x, mask = batch_first(value, batch_axis, mask)
-    if x.ndim <= 2:
-        return "flatten"
-    if mask is None or x.ndim > 3:
-        return "flatten" if wanted == "auto" else wanted
-    fitting = [kind for kind, axis in (("token_mean", 1), ("spatial_mean", 2)) if x.shape[axis] == mask.shape[1]]
-    if wanted == "auto":
-        return fitting[0] if fitting else "flatten"
-    if wanted.endswith("mean") and wanted not in fitting:
-        raise TCAVError(
-            f"pooling={wanted!r} would average padding at {name!r}: its output {tuple(x.shape)} does not line up "
-            f"with the mask {tuple(mask.shape)}. Choose another layer or pooling, or return its 'mask' from `forward`."
-        )
-    return wanted
+def _over_positions(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | int]:
+    if mask is None:
+        return x.sum(1), x.shape[1]
+    return x.masked_fill(~mask[..., None], 0).sum(1), mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def _first(x: Tensor, mask: Tensor | None) -> tuple[Tensor, int]:
+    """The first real token, since padding may be on the left."""
+    return (x[:, 0] if mask is None else x[torch.arange(len(x), device=x.device), mask.byte().argmax(1)]), 1
+
+
+def _on_grid(x: Tensor, cells: int) -> tuple[Tensor, Tensor | int]:
+    """Sum `(examples, features, *positions)` over cells that do not overlap, and count each cell's positions."""
+    count: Tensor | int = 1
+    for axis in range(2, x.ndim):
+        length, parts = x.shape[axis], min(cells, x.shape[axis])
+        if length % parts == 0:
+            x, count = x.unflatten(axis, (parts, -1)).sum(axis + 1), count * (length // parts)
+            continue
+        cell = torch.arange(length, device=x.device) * parts // length
+        sizes = x.new_zeros(parts).index_add(0, cell, x.new_ones(length))
+        x = x.new_zeros(*x.shape[:axis], parts, *x.shape[axis + 1 :]).index_add(axis, cell, x)
+        count = count * sizes.view(-1, *[1] * (x.ndim - axis - 1))
+    return x, count

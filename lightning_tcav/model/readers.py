@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from lightning_tcav.compat.torch import uncompiled
 from lightning_tcav.data.fields import Batch, FieldPath, describe, fields_of, node_at
 from lightning_tcav.data.roles import INPUT_KEYS, LABEL_KEYS, Roles, customary_label_path, has_positions
-from lightning_tcav.errors import ADAPTER_HINT, TCAVError
+from lightning_tcav.errors import ADAPTER_HINT, CallFailedError, TCAVError
 from lightning_tcav.model.isolation import CloneInferenceTensors
 from lightning_tcav.model.lineage import StepRecorder, StopStep, Trail
 from lightning_tcav.model.replay import run_to
 from lightning_tcav.model.route import Route, Sighting, find_route, settles_the_route
+from lightning_tcav.model.segmentation import Segmentation
 from lightning_tcav.model.task import IGNORED, could_be_labels, has_row_per_example
 
 Step = Callable[[Batch], object]
@@ -38,15 +39,33 @@ class Reading(NamedTuple):
     labels_need_a_pass: bool = False
     family: str | None = None
     ignore_index: int | None = None
+    segmentation: Segmentation | None = None
+
+    def held_labels(self, batch: Batch) -> Tensor | None:
+        """A copy of the masks that `as_rows` will need, made before the step can change them."""
+        if self.segmentation is None or self.label_path is None:
+            return None
+        return torch.as_tensor(node_at(batch, self.label_path)).clone()
+
+    def as_rows(self, outputs: Tensor, masks: object) -> Tensor:
+        if self.segmentation and isinstance(masks, Tensor):
+            return self.segmentation.summarise(outputs, masks)
+        return as_rows(outputs)
 
     def as_labels(self, labels: object, size: int) -> Tensor:
         """`(examples, values)` in single precision on the CPU. Where there are no labels, it has no values."""
+        if self.segmentation:
+            labels = self.segmentation.presence(torch.as_tensor(labels))
         try:
             values = torch.empty(size, 0) if labels is None else torch.as_tensor(labels).detach().reshape(size, -1)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TCAVError(f"The labels are not numbers of one shape per example ({error}). {ADAPTER_HINT}") from error
-        values = values.as_subclass(Tensor).to("cpu", torch.float32, copy=True)
-        return values if self.ignore_index is None else values.masked_fill(values == self.ignore_index, IGNORED)
+        values = values.to("cpu", torch.float32, copy=True).as_subclass(Tensor)
+        return (
+            values
+            if self.ignore_index is None or self.segmentation
+            else values.masked_fill(values == self.ignore_index, IGNORED)
+        )
 
 
 class Reader(Protocol):
@@ -75,26 +94,42 @@ class StepReader:
         route = self.route
         path = None if route.labels_are_recoded else next(iter(route.label_fields), None)
         roles = Roles(route.inputs, route.label_fields)
-        return Reading(route.describe(), roles, path, route.labels_are_recoded, route.family, route.ignore_index)
+        return Reading(
+            route.describe(),
+            roles,
+            path,
+            route.labels_are_recoded,
+            route.family,
+            route.ignore_index,
+            route.segmentation,
+        )
 
     def outputs(self, batch: Batch) -> ModelOutput:
-        return ModelOutput(self.as_logits(run_to(self.route.trail, self.model, partial(self.step, batch))))
+        if self.route.segmentation and self.route.labels_are_recoded:  # Only the loss gets to see the regions.
+            _, outputs, masks = self._rehearsed(batch)
+        else:
+            masks = self.reading.held_labels(batch)
+            outputs = run_to(self.route.trail, self.model, partial(self.step, batch))
+        return ModelOutput(self.as_logits(outputs, masks))
 
     def labels(self, batch: Batch) -> object:
-        sighting = rehearse(self.model, self.step, batch, self.head)
-        return None if sighting is None else sighting.labels
+        return self._rehearsed(batch).labels
 
-    def as_logits(self, outputs: Tensor) -> Tensor:
-        return as_rows(outputs.float().logit(1e-7) if self.route.gives_probabilities else outputs)
+    def as_logits(self, outputs: Tensor, masks: Tensor | None = None) -> Tensor:
+        return self.reading.as_rows(outputs.float().logit(1e-7) if self.route.gives_probabilities else outputs, masks)
+
+    def _rehearsed(self, batch: Batch) -> Sighting:
+        sighting = rehearse(self.model, self.step, batch, self.head, self.route)
+        if sighting is None:
+            raise TCAVError(f"On this batch the step did not run the model, as it did before. {ADAPTER_HINT}")
+        return sighting
 
 
-class StepFailedError(TCAVError):
-    """The user's step raised an error when we ran it. It may need what a real validation sets up."""
-
-
-def rehearse(model: nn.Module, step: Step, batch: Batch, head: str | None) -> Sighting | None:
+def rehearse(
+    model: nn.Module, step: Step, batch: Batch, head: str | None, known: Route | None = None
+) -> Sighting | None:
     """Record a run of the step that is ours and not the user's, as far as its loss. Call it in `isolated`."""
-    record = StepRecorder(model, batch, stop_at=partial(settles_the_route, head=head))
+    record = StepRecorder(model, batch, stop_at=known.ends_at if known else partial(settles_the_route, head=head))
     try:
         with suppress(StopStep), CloneInferenceTensors(), record.recording():
             step(batch)
@@ -103,7 +138,7 @@ def rehearse(model: nn.Module, step: Step, batch: Batch, head: str | None) -> Si
     except Exception as error:
         # What follows the loss, such as plotting, may well fail outside a validation, and is not needed.
         if not any(meeting.output.layer in record.ends for meeting in record.meetings):
-            raise StepFailedError(
+            raise CallFailedError(
                 f"Running the validation step failed with {type(error).__name__}: {error}. {ADAPTER_HINT}"
             ) from error
     return find_route(record, head)
@@ -132,12 +167,15 @@ class ForwardReader:
         output = "the output of `forward`" + (f" before its {logits.link}" if logits else "")
         family = "softmax" if logits and logits.link == "softmax" else None
         reading = Reading(_describe(output, path), Roles(record.origin(outputs).fields), path, family=family)
+        reading = reading._replace(
+            segmentation=Segmentation.of(outputs, node_at(batch, path) if path else None, family)
+        )
         return cls(model, call, logits.trail if logits else None, reading)
 
     def outputs(self, batch: Batch) -> ModelOutput:
-        if self.logits:
-            return ModelOutput(as_rows(run_to(self.logits, self.model, partial(self.call, batch))))
-        return ModelOutput(as_rows(_find_logits(self.call(batch))))
+        masks, call = self.reading.held_labels(batch), partial(self.call, batch)
+        outputs = run_to(self.logits, self.model, call) if self.logits else _find_logits(call())
+        return ModelOutput(self.reading.as_rows(outputs, masks))
 
     def labels(self, batch: Batch) -> object:
         return None
@@ -200,7 +238,9 @@ def _no_labels() -> TCAVError:
 
 
 def _find_logits(result: object) -> Tensor:
-    outputs = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+    outputs = (
+        result.get("logits", result.get("out")) if isinstance(result, Mapping) else getattr(result, "logits", result)
+    )
     if isinstance(outputs, tuple | list) and sum(isinstance(part, Tensor) for part in outputs) == 1:
         outputs = next(part for part in outputs if isinstance(part, Tensor))
     if not isinstance(outputs, Tensor):

@@ -1,7 +1,7 @@
 """Deciding from a recorded step which tensor is the model's output, and which its labels."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from lightning_tcav.data.fields import FieldPath, describe
 from lightning_tcav.data.roles import LABEL_KEYS
 from lightning_tcav.errors import ADAPTER_HINT, TCAVError, suggest
+from lightning_tcav.model import task
 from lightning_tcav.model.lineage import LOSSES, Meeting, Origin, Output, StepRecorder, Trail
-from lightning_tcav.model.task import could_be_labels, has_row_per_example
+from lightning_tcav.model.segmentation import Segmentation
+from lightning_tcav.model.task import has_row_per_example
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Route:
     family: str | None = None  # "softmax", "sigmoid" or "regression", where the step says so.
     link: str | None = None  # The softmax or sigmoid that the model ends in.
     ignore_index: int | None = None
+    segmentation: Segmentation | None = None
+
+    def ends_at(self, meeting: Meeting) -> bool:
+        """Whether a later run of the step has shown its labels by this operation."""
+        is_the_loss = meeting.operation == self.loss if self.loss else meeting.picks_class
+        return is_the_loss and meeting.label_origin.fields == self.label_fields and meeting.output.layer == self.layer
 
     @property
     def gives_probabilities(self) -> bool:
@@ -34,6 +42,7 @@ class Route:
 
     def describe(self) -> str:
         output = f"the output of {self.layer!r}" + (f" before its {self.link}" if self.link else "")
+        output += ", averaged over each class's region," if self.segmentation else ""
         source = " and ".join(sorted(map(describe, self.label_fields))) or "the batch"
         if self.labels_are_recoded:
             labels = f"the labels that the step makes from {source}"
@@ -70,7 +79,9 @@ def find_route(record: StepRecorder, head: str | None) -> Sighting | None:
             f"The step calls {sighting.route.layer!r} several times and scores a later call, so there is no one "
             f"pass to differentiate. {ADAPTER_HINT}"
         )
-    return sighting
+    route = sighting.route
+    segmentation = Segmentation.of(sighting.outputs, sighting.labels, route.family, route.ignore_index)
+    return sighting._replace(route=replace(route, segmentation=segmentation))
 
 
 def settles_the_route(meeting: Meeting, head: str | None) -> bool:
@@ -120,7 +131,7 @@ def _by_own_loss(record: StepRecorder, meetings: list[Meeting]) -> Sighting | No
     output, inputs = first.logits or first.scores or meetings[0].output, first.fields & record.consumed
     for meeting in meetings:
         labels = meeting.labels if meeting.label_origin.classes is None else meeting.label_origin.classes
-        if meeting.picks_class and could_be_labels(output.tensor, labels):
+        if meeting.picks_class and _could_be_labels(output.tensor, labels):
             origin = record.origin(labels)
             return _sighting(output, inputs, origin.fields, labels, recoded=origin.copy_of is None)
 
@@ -173,11 +184,17 @@ def _sighting(
 def _only_label_field(
     record: StepRecorder, output: Output, paths: Iterable[FieldPath], family: str | None = None
 ) -> FieldPath | None:
-    possible = [path for path in paths if could_be_labels(output.tensor, record.fields[path], family)]
+    possible = [path for path in paths if _could_be_labels(output.tensor, record.fields[path], family)]
     possible = [path for path in possible if path and path[-1] in LABEL_KEYS] or possible
     if len(possible) > 1:
         raise TCAVError(f"Any of {', '.join(map(describe, possible))} could be the labels. {ADAPTER_HINT}")
     return possible[0] if possible else None
+
+
+def _could_be_labels(outputs: Tensor, labels: Tensor, family: str | None = None) -> bool:
+    if has_row_per_example(outputs):
+        return task.could_be_labels(outputs, labels, family)
+    return Segmentation.of(outputs, labels, family) is not None
 
 
 def _rises_with(recoded: Tensor, field: Tensor) -> bool:

@@ -1,26 +1,24 @@
 """Learning from a few tiny passes how a model must be handled, and refusing what would give wrong scores."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_tcav.data.fields import Batch, fields_of
-from lightning_tcav.data.layout import batch_axis
-from lightning_tcav.errors import ADAPTER_HINT, TCAVError
-from lightning_tcav.model import defaults
-from lightning_tcav.model.hooks import Site, Value, data_of, find_sites, with_data
+from lightning_tcav.data.fields import Batch, extent, fields_of
+from lightning_tcav.errors import ADAPTER_HINT, CallFailedError, TCAVError
+from lightning_tcav.model import defaults, shapes, soundness
+from lightning_tcav.model.hooks import Site, Value, data_of, find_sites, hookable
 from lightning_tcav.model.isolation import Reset, sharded_parts
-from lightning_tcav.model.pooling import Layer, batch_first, choose_pooling
-from lightning_tcav.model.probe import Probe, call_count_error
-from lightning_tcav.model.readers import ModelOutput
+from lightning_tcav.model.pooling import Layer
+from lightning_tcav.model.probe import Pass, Probe, call_count_error
 
-# On the CPU, passes are fastest while a batch's largest tensor stays near this many values, in cache.
-_CPU_VALUES = 2**21
 Seen = Mapping[str, list[Value]]  # What each site returned, each time that it ran.
 
 
@@ -31,6 +29,16 @@ class Variation(NamedTuple):
     complaint: str
 
 
+class Request(NamedTuple):
+    """What the options and the data ask of the layers."""
+
+    layer_names: Sequence[str] | None
+    pooling: str
+    sizes_vary: bool
+    variations: Sequence[Variation]
+    is_collective: bool  # Whether other ranks are making the same passes.
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """What an evaluation needs to know about a model. It holds for any weights."""
@@ -39,7 +47,8 @@ class ModelSpec:
     widths: Mapping[str, int]  # Of each layer's pooled activations.
     dtype: torch.dtype
     output_width: int
-    cpu_batch_size: int
+    largest_values: int  # In one example's input, or its output at any watched layer.
+    graph_bytes: int  # What one example holds for the backward pass.
     is_sharded: bool
     deepest: str  # The layer that runs last.
 
@@ -61,53 +70,59 @@ class ModelSpec:
                 )
 
 
-def inspect_model(
-    model: nn.Module,
-    probe: Probe,
-    batches: tuple[Batch, Batch],
-    layer_names: Sequence[str] | None,
-    pooling: str,
-    variations: Sequence[Variation],
-) -> ModelSpec:
+def inspect_model(model: nn.Module, probe: Probe, batches: tuple[Batch, Batch], request: Request) -> ModelSpec:
     """Choose and check the layers.
 
     Args:
         probe: One without layers.
-        batches: Two examples and three, padded alike. An axis that grows from 2 to 3 is the batch axis, wherever
-            the model puts it.
+        batches: Two examples and three, padded alike.
     """
-    pair, triple = batches
-    sites = defaults.blocks(model) if layer_names is None else find_sites(model, layer_names)
-    before, (output, after) = _visit(probe, pair, sites)[1], _visit(probe, triple, sites)
-    if len(output.outputs) != 3:
-        shape = tuple(output.outputs.shape)
-        raise TCAVError(f"For 3 examples the model's output has shape {shape}, not a row each. {ADAPTER_HINT}")
-    axes = {name: _batch_axis(before[name][0], values[0]) for name, values in after.items() if before[name]}
-    complaints = _reached_by(variations, probe, sites)
-    if layer_names is None:
-        sites = _default_sites(probe, pair, sites, after, axes, complaints)
-    mask = probe.mask(triple, output)
-    layers = {site.name: _layer(site, after[site.name], axes.get(site.name), pooling, mask) for site in sites}
-    for name in layers.keys() & complaints.keys():
-        raise TCAVError(complaints[name])
+    small, large = batches
+    if probe.layout.mask(small) is None:  # The step may tokenise, and then only the model is handed a mask.
+        probe = replace(probe, masked_modules=tuple(filter(_takes_mask, hookable(model).values())))
+    sites = defaults.blocks(model) if request.layer_names is None else find_sites(model, request.layer_names)
+    (first, before), (second, after) = _visit(probe, small, sites), _visit(probe, large, sites)
+    if len(second.outputs) != (size := probe.layout.size_of(large)):
+        shape = tuple(second.outputs.shape)
+        raise CallFailedError(
+            f"For {size} examples the model's output has shape {shape}, not a row each. {ADAPTER_HINT}"
+        )
+    if request.layer_names is None and (calls := defaults.with_each_call(sites, before, after)) != sites:
+        sites = calls
+        before, after = _visit(probe, small, sites)[1], _visit(probe, large, sites)[1]
+    by_name = {site.name: site for site in sites}
+    found = {
+        name: shapes.find_rows(by_name[name], (before[name][0], values[0]), (first.geometry, second.geometry))
+        for name, values in after.items()
+        if len(values) == len(before.get(name, ())) == 1 and data_of(values[0]).is_floating_point()
+    }
+    unpooled = {name: layer for name, layer in found.items() if layer}
+    complaints = _reached_by(request.variations, probe, sites)
 
-    is_sharded, inputs = bool(sharded_parts(model)), fields_of(triple).get(probe.layout.main)
-    probe = replace(probe, layers=layers)
-    if not is_sharded and isinstance(inputs, Tensor) and inputs.device.type == "cpu" and inputs.ndim == 4:
-        probe = _with_fastest_memory_layout(probe, pair)
-    else:
-        _check_independence(probe, pair)
-    pooled = probe.pool({name: after[name][0] for name in layers}, mask)
-    largest = max(data_of(after[name][0]).numel() for name in layers)
-    largest = max(largest, inputs.numel() if isinstance(inputs, Tensor) else 0)
+    with _graph_on_host() as graph:
+        if request.layer_names is None:
+            sites = defaults.choose(model, probe, small, unpooled, complaints.keys())
+        for site in sites:
+            _check_usable(site, after.get(site.name, []), site.name in unpooled, complaints)
+        probe = replace(
+            probe, layers=_pooled(model, probe, small, [unpooled[s.name] for s in sites], before, first, request)
+        )
+        is_sharded = bool(sharded_parts(model))
+        probe = _checked_for_mixing(probe, small, may_reorder=not is_sharded)
+        soundness.check_gradients(probe, small, request.is_collective)
+        graph.clear()
+        with probe.trace(small) as trace:
+            pooled, size = probe.pool(trace), trace.geometry.size
+    tensors = [*map(data_of, trace.values.values()), fields_of(small).get(probe.layout.main)]
     return ModelSpec(
         template=replace(probe, reset=_outside_isolation),
         widths={name: vectors.shape[1] for name, vectors in pooled.items()},
         dtype=next(iter(pooled.values())).dtype,
-        output_width=output.outputs.shape[1],
-        cpu_batch_size=min(max(3 * _CPU_VALUES // largest, 8), 1024 if mask is None else 32),
+        output_width=trace.outputs.shape[1],
+        largest_values=max(max(map(extent, tensors)) // size, 1),
+        graph_bytes=max(sum(graph) // size, 1),
         is_sharded=is_sharded,
-        deepest=[name for name in after if name in layers][-1],
+        deepest=[name for name in after if name in probe.layers][-1],
     )
 
 
@@ -119,7 +134,7 @@ def explaining_failure() -> Iterator[None]:
     except (TCAVError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise TCAVError(
+        raise CallFailedError(
             f"Calling the model on a validation batch failed with {type(error).__name__}: {error}. {ADAPTER_HINT}"
         ) from error
 
@@ -128,18 +143,39 @@ def _outside_isolation() -> None:
     raise RuntimeError("Model passes belong in an `isolated` block. Get a probe from `ModelSpec.probe`.")
 
 
-def _visit(probe: Probe, batch: Batch, sites: Sequence[Site]) -> tuple[ModelOutput, Seen]:
+def _takes_mask(module: nn.Module) -> bool:
+    return inspect.ismethod(module.forward) and "attention_mask" in inspect.signature(module.forward).parameters
+
+
+@contextmanager
+def _graph_on_host() -> Iterator[list[int]]:
+    """Keep what backward needs off the device, where even two examples may not fit. Yields its bytes, by tensor."""
+    sizes: list[int] = []
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        is_weight = isinstance(tensor, nn.Parameter) or tensor.is_leaf
+        if is_weight or tensor.layout != torch.strided:
+            return tensor, tensor.device
+        sizes.append(tensor.nbytes)
+        return tensor.detach().cpu(), tensor.device
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1])):
+        yield sizes
+
+
+def _visit(probe: Probe, batch: Batch, sites: Sequence[Site]) -> tuple[Pass, Seen]:
+    """The values are copied to the host, since there may be one from every block of the model."""
     seen: dict[str, list[Value]] = defaultdict(list)
 
     def reset() -> None:
         seen.clear()  # The pass may be tried twice.
         probe.reset()
 
+    def keep(name: str, value: Value) -> None:
+        seen[name].append(value.cpu() if isinstance(value, tuple) else value.detach().to("cpu", copy=True))
+
     with explaining_failure():
-        output = replace(probe, reset=reset).visit(
-            batch, sites, lambda name, value: seen[name].append(with_data(value, data_of(value).detach().clone()))
-        )
-    return output, seen
+        return replace(probe, reset=reset).visit(batch, sites, keep), seen
 
 
 def _reached_by(variations: Sequence[Variation], probe: Probe, sites: Sequence[Site]) -> dict[str, str]:
@@ -154,68 +190,73 @@ def _reached_by(variations: Sequence[Variation], probe: Probe, sites: Sequence[S
     return complaints
 
 
-def _default_sites(
-    probe: Probe,
-    batch: Batch,
-    sites: Sequence[Site],
-    seen: Seen,
-    axes: Mapping[str, int | None],
-    complaints: Mapping[str, str],
-) -> list[Site]:
-    by_name = {site.name: site for site in sites}
-    ran = [
-        by_name[name]
-        for name, values in seen.items()
-        if len(values) == 1 and axes.get(name) is not None and data_of(values[0]).is_floating_point()
-    ]
-    with probe.trace(batch, ran) as trace:
-        usable = defaults.behind_a_bend(trace.outputs, trace.offsets)
-    chosen = defaults.spread_over_depth(ran, usable - complaints.keys()) or defaults.spread_over_depth(ran, usable)
-    if not chosen:
-        raise TCAVError(
-            "Found no layer with a non-linear step between it and the output, so there is no default. "
-            "Name some with `layers=[...]`."
-        )
-    return chosen
-
-
-def _layer(site: Site, values: list[Value], axis: int | None, pooling: str, mask: Tensor | None) -> Layer:
+def _check_usable(site: Site, values: list[Value], has_rows: bool, complaints: Mapping[str, str]) -> None:
     if len(values) != 1:
         raise call_count_error(site.name, len(values))
-    data = data_of(values[0])
-    if axis is None or not data.is_floating_point():
+    if not has_rows:
+        data = data_of(values[0])
         raise TCAVError(
-            f"The layer {site.name!r} returns {data.dtype} of shape {tuple(data.shape)} for 3 examples, which is "
+            f"The layer {site.name!r} returns {data.dtype} of shape {tuple(data.shape)} for a few examples, which is "
             "not a float tensor with a batch axis. Name the block that contains it."
         )
-    return Layer(site, axis, choose_pooling(pooling, site.name, values[0], axis, mask))
+    if site.name in complaints:
+        raise TCAVError(complaints[site.name])
 
 
-def _with_fastest_memory_layout(probe: Probe, batch: Batch) -> Probe:
+def _pooled(
+    model: nn.Module, probe: Probe, batch: Batch, layers: Sequence[Layer], seen: Seen, first: Pass, request: Request
+) -> dict[str, Layer]:
+    sites, main, mask = [layer.site for layer in layers], fields_of(batch).get(probe.layout.main), first.geometry.mask
+
+    @cache
+    def shapes_at(change: int) -> dict[str, tuple[int, ...]]:
+        found: dict[str, tuple[int, ...]] = {}
+        try:
+            resized = probe.layout.resized(batch, change)
+            probe.visit(resized, sites, lambda name, value: found.update({name: tuple(data_of(value).shape)}))
+        except Exception:  # The model has a limit of length, or only one.
+            return {}
+        return found
+
+    fits_main = isinstance(main, Tensor) and mask is not None and mask.shape[1] in main.shape[1:]
+    choice = shapes.PoolingChoice(request.pooling, first.geometry, request.sizes_vary, fits_main)
+    needs_makers = request.pooling != "flatten" and any(data_of(seen[site.name][0]).ndim > 2 for site in sites)
+    makers = _makers(model, probe, batch, sites) if needs_makers else {}
+    return {
+        (name := layer.site.name): choice.pooled(
+            layer, seen[name][0], makers.get(name), partial(lambda name, change: shapes_at(change).get(name), name)
+        )
+        for layer in layers
+    }
+
+
+def _makers(model: nn.Module, probe: Probe, batch: Batch, sites: Sequence[Site]) -> dict[str, nn.Module]:
+    """For each site, the last module with weights of its own that ran before it."""
+    weighted = [part for part in hookable(model).values() if next(part.parameters(recurse=False), None) is not None]
+    ran, makers = [model], {}
+    probe.reset()
+    with ExitStack() as stack:
+        for module in (part for part in weighted if next(part.children(), None) is None):
+            stack.enter_context(module.register_forward_hook(lambda module, *_: ran.append(module)))
+        replace(probe, reset=lambda: None).visit(batch, sites, lambda name, _: makers.update({name: ran[-1]}))
+    return makers
+
+
+def _checked_for_mixing(probe: Probe, batch: Batch, may_reorder: bool) -> Probe:
     """Convolutions on a CPU are faster with channels last, but a model that calls `view` needs the plain layout."""
-    try:
-        _check_independence(fast := replace(probe, channels_last=True), batch)
-    except RuntimeError:
-        _check_independence(probe, batch)
-        return probe
-    return fast
-
-
-def _check_independence(probe: Probe, batch: Batch) -> None:
-    """One backward pass serves a whole batch only if no example's output depends on another."""
-    with probe.trace(batch) as trace:
-        weights = torch.zeros_like(trace.outputs)
-        weights[0, 0] = 1
-        gradients = probe.gradients(trace, weights)
-    for name, gradient in gradients.items():
-        if gradient[1:].norm() > 1e-3 * gradient[0].norm():
-            raise TCAVError(
-                f"After {name!r} the model mixes the examples of a batch, so scores would depend on batching. "
-                "Check `batch_first`, and that BatchNorm has track_running_stats=True."
-            )
-
-
-def _batch_axis(pair: Value, triple: Value) -> int | None:
-    return batch_axis(
-        *(value if isinstance(value, Tensor) else batch_first(value, 0, None)[0] for value in (pair, triple))
-    )
+    main = fields_of(batch).get(probe.layout.main)
+    if may_reorder and isinstance(main, Tensor) and main.device.type == "cpu" and main.ndim == 4:
+        try:
+            return _checked_for_mixing(replace(probe, channels_last=True), batch, may_reorder=False)
+        except RuntimeError:
+            pass
+    mixing = soundness.mixing_layers(probe, batch)
+    if folded := [name for name in mixing if probe.layers[name].rows == "clip by clip"]:
+        layers = {name: replace(probe.layers[name], rows="frame by frame") for name in folded}
+        return _checked_for_mixing(replace(probe, layers={**probe.layers, **layers}), batch, may_reorder=False)
+    if mixing:
+        raise TCAVError(
+            f"After {mixing[0]!r} the model mixes the examples of a batch, so scores would depend on batching. "
+            "Check `batch_first`, and that BatchNorm has track_running_stats=True."
+        )
+    return probe

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tcav.devices import to_device
 from lightning_tcav.errors import ADAPTER_HINT, TCAVError, plain_text, suggest
 
 Target = int | str
@@ -36,6 +38,7 @@ class Task:
     names: tuple[Target, ...]  # Of the targets.
     classes: tuple[int, ...]  # The class or output of each target.
     explicit: bool  # Whether the user chose them.
+    is_segmentation: bool = False  # Multi-label, with the three blocks of outputs of `Segmentation.summarise`.
 
     @classmethod
     def infer(
@@ -62,6 +65,22 @@ class Task:
         if len(set(chosen.values())) < len(chosen):
             raise TCAVError("`targets` gives one class two names. Keep one of them.")
         return cls(kind, width, labels.shape[1], family, tuple(chosen), tuple(chosen.values()), targets is not None)
+
+    @property
+    def name(self) -> str:
+        return "segmentation" if self.is_segmentation else self.kind
+
+    @property
+    def output_width(self) -> int:
+        return self.width * (3 if self.is_segmentation else 1)
+
+    def decisive(self, outputs: Tensor) -> Tensor:
+        """The outputs that predictions follow from."""
+        return outputs[:, self.width : 2 * self.width] if self.is_segmentation else outputs
+
+    def stepped(self, outputs: Tensor, difference: Tensor) -> Tensor:
+        """`outputs`, moved by the difference between the mean outputs of a concept's examples and of others."""
+        return outputs + (difference.roll(-self.width) if self.is_segmentation else difference)
 
     @property
     def has_one_class_each(self) -> bool:
@@ -129,23 +148,25 @@ class Task:
 
     def weights(self, target: Tensor) -> Tensor:
         """`(examples, outputs)`: the weights that pick each example's target out of the outputs."""
-        classes, counted = target.new_tensor(self.classes)[target][:, None], (target >= 0)[:, None]
+        classes, counted = to_device(np.array(self.classes), target.device)[target][:, None], (target >= 0)[:, None]
         if self.kind == "binary":
             return (2.0 * classes - 1) * counted
-        return ((classes == torch.arange(self.width, device=target.device)) & counted).float()
+        return ((classes == torch.arange(self.output_width, device=target.device)) & counted).float()
 
     def margin_weights(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Weights whose sum with the outputs has the gradient of the target's log-odds against all other classes.
 
         Unlike a logit's, that gradient does not change when one term is added to all the logits.
         """
-        own = self.weights(target)
+        own = self.weights(target).to(outputs.device)
+        if self.is_segmentation:
+            return own.roll(self.width, 1)
         rivals = outputs.detach().float().masked_fill(own != 0, -torch.inf).softmax(1).nan_to_num(0)
-        return own - rivals * (target >= 0)[:, None]
+        return own - rivals * own.sum(1, keepdim=True)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         """`(examples, targets)`. For a regression, the outputs themselves."""
-        outputs = outputs.detach().to(torch.promote_types(outputs.dtype, torch.float32))
+        outputs = self.decisive(outputs.detach()).to(torch.promote_types(outputs.dtype, torch.float32))
         if self.kind == "binary":
             outputs = torch.cat([-outputs, outputs], dim=1)
         if self.kind != "regression":
@@ -159,6 +180,7 @@ class Task:
             shares: `(examples, targets)`: the weights of that mean.
         """
         own, probabilities = self.weights(torch.arange(len(self.classes))), self.probabilities(outputs)
+        own = own.roll(2 * self.width, 1) if self.is_segmentation else own
         if self.kind == "multiclass":
             weighted = shares * probabilities
             return own * weighted.sum(0)[:, None] - weighted.T @ outputs.softmax(1)
@@ -179,7 +201,9 @@ class Task:
         if self.kind == "multiclass":
             differs = (before.argmax(1) != after.argmax(1))[:, None]
         else:
-            differs = ((before > 0) != (after > 0))[:, list(self.classes) if self.width > 1 else [0]]
+            differs = ((self.decisive(before) > 0) != (self.decisive(after) > 0))[
+                :, list(self.classes) if self.width > 1 else [0]
+            ]
         flips = differs.float().expand(-1, len(self.classes))
         return flips * torch.nan if self.kind == "regression" else flips
 
@@ -187,7 +211,7 @@ class Task:
         """1 where the model predicts the target that `weights` picks, 0 where not, NaN for regression."""
         if self.kind == "multiclass":
             return weights.gather(1, outputs.argmax(1, keepdim=True))[:, 0]
-        positive = ((outputs * weights).sum(1) > 0).float()
+        positive = ((self.decisive(outputs) * weights[:, : self.width]).sum(1) > 0).float()
         return positive * torch.nan if self.kind == "regression" else positive
 
 

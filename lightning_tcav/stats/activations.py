@@ -27,10 +27,14 @@ class ActivationMatrix:
         self.is_narrow = activations.shape[1] <= len(activations)
         self._products: dict[tuple[range, range], Tensor] = {}
 
-    def kernel(self, sets: Sequence[range]) -> Kernel:
+    def has_gram(self, sets: Sequence[range]) -> bool:
+        return 2 * self.activations.shape[1] >= sum(map(len, sets))
+
+    def kernel(self, sets: Sequence[range], *, avoid_gram: bool = False) -> Kernel:
         """Inner products among `sets`. Blocks are shared, and those between concepts are never formed."""
-        if 2 * self.activations.shape[1] < sum(map(len, sets)):
-            return Kernel(torch.cat([self._block(rows) for rows in sets]).double(), is_gram=False)
+        if avoid_gram or not self.has_gram(sets):
+            examples = torch.cat([self._block(rows) for rows in sets])
+            return Kernel(examples if avoid_gram else examples.double(), is_gram=False)
         return Kernel(torch.cat([torch.cat([self._product(a, b) for b in sets], 1) for a in sets]).double(), True)
 
     def combine(self, sets: Sequence[range], coefficients: Tensor) -> Tensor:

@@ -36,11 +36,13 @@ class Kernel:
 
     def apply(self, coefficients: Tensor) -> Tensor:
         """`v . a_i` for every example, given the coefficients of each `v`."""
-        product = coefficients @ self.matrix
-        return product if self.is_gram else product @ self.matrix.mT
+        product = coefficients.to(self.matrix.dtype) @ self.matrix
+        return (product if self.is_gram else product @ self.matrix.mT).to(coefficients.dtype)
 
     def diagonal(self) -> Tensor:
-        return self.matrix.diagonal(dim1=-2, dim2=-1) if self.is_gram else self.matrix.square().sum(-1)
+        if self.is_gram:
+            return self.matrix.diagonal(dim1=-2, dim2=-1)
+        return torch.linalg.vector_norm(self.matrix, dim=-1).square()
 
 
 def fit(estimator: str, kernel: Kernel, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from lightning_tcav.errors import TCAVError
 class TCAVScore(Metric):
     """For each class and CAV, the share of that class's examples whose sensitivity is positive.
 
-    The state is counts and sums, so it merges exactly over batches and ranks. A class with no examples,
+    The state is counts, so it merges exactly over batches and ranks. A class with no examples,
     with only zero sensitivities or with a non-finite one scores NaN, never 0.
 
     ```python
@@ -31,8 +31,6 @@ class TCAVScore(Metric):
     full_state_update = False
     count: Tensor
     positive: Tensor
-    total: Tensor
-    squares: Tensor
     zero: Tensor
     non_finite: Tensor
 
@@ -42,12 +40,10 @@ class TCAVScore(Metric):
         for name in ("count", "zero", "non_finite"):
             self.add_state(name, torch.zeros(num_classes, dtype=torch.int64), dist_reduce_fx="sum")
         self.add_state("positive", torch.zeros(num_classes, num_cavs, dtype=torch.int32), dist_reduce_fx="sum")
-        self.add_state("total", torch.zeros(num_classes, num_cavs, dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("squares", torch.zeros(num_classes, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, sensitivities: Tensor, target: Tensor) -> None:
         """Add `sensitivities`, of shape `(examples, num_cavs)`, with each example's class in `target`."""
-        values = sensitivities.detach().to(torch.float64, copy=True)
+        values = sensitivities.detach()
         values = values[:, None] if values.ndim == 1 else values
         if target.ndim != 1 or values.shape != (len(target), self.num_cavs):
             raise TCAVError(
@@ -59,20 +55,18 @@ class TCAVScore(Metric):
                 setattr(self, name, torch.as_tensor(state).clone())
         counted = (target >= 0) & (target < self.num_classes)
         index = target.long().clamp(0, self.num_classes - 1)
-        squares = torch.linalg.vector_norm(values, dim=1).square()
-        usable = counted & squares.isfinite()
-        values.nan_to_num_(0, 0, 0).mul_(usable[:, None])
+        peak = values.abs().amax(1)  # NaN if any is.
+        usable = counted & peak.isfinite()
         self.count.index_add_(0, index, counted.long())
-        self.zero.index_add_(0, index, (counted & (squares == 0)).long())
+        self.zero.index_add_(0, index, (counted & (peak == 0)).long())
         self.non_finite.index_add_(0, index, (counted & ~usable).long())
-        self.positive.index_add_(0, index, torch.gt(values, 0, out=self.positive.new_empty(values.shape)))
-        self.total.index_add_(0, index, values)
-        self.squares.index_add_(0, index, squares.where(usable, 0))
+        self.positive.index_add_(0, index, ((values > 0) & usable[:, None]).int())
 
     def compute(self) -> Tensor:
         """The scores, of shape `(num_classes, num_cavs)`."""
-        return self.shares()
+        return shares(self.positive, self.count, self.zero, self.non_finite)
 
-    def shares(self) -> Tensor:
-        measured = (self.zero < self.count) & (self.non_finite == 0)
-        return (self.positive.double() / self.count[:, None]).where(measured[:, None], torch.nan)
+
+def shares(positive: Tensor, count: Tensor, zero: Tensor, non_finite: Tensor) -> Tensor:
+    measured = (zero < count) & (non_finite == 0)
+    return (positive / count[:, None]).where(measured[:, None], torch.nan)

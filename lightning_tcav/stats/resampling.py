@@ -1,14 +1,16 @@
-"""Which examples each draw, bootstrap, fold and permutation uses. Fixed by the seed for a whole run."""
+"""Which examples each draw, bootstrap, fold and permutation uses. Fixed by the seed, and kept on the host."""
 
 import math
 import zlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_tcav.devices import to_device
 
 BOOTSTRAPS = 100
 FOLDS = 5
@@ -78,9 +80,10 @@ class Contrast:
         return sums / self.unit_sizes
 
 
-def plan_contrast(
-    name: str, sets: Sequence[range], groups: Sequence[Hashable], draws: int, seed: int, device: torch.device
-) -> Contrast:
+Plan = TypeVar("Plan", Fits, Contrast)
+
+
+def plan_contrast(name: str, sets: Sequence[range], groups: Sequence[Hashable], draws: int, seed: int) -> Contrast:
     """Plan the comparison of `sets[0]` with the other sets. `groups` covers them all, in order."""
     size, total = len(sets[0]), len(groups)
     is_concept = np.arange(total) < size
@@ -134,32 +137,42 @@ def plan_contrast(
     if pairs:  # A group on both sides may only swap its own two halves.
         relabellings[1:, paired] ^= rng.integers(2, size=(PERMUTATIONS, len(kind)), dtype=bool)[:, unit_group[paired]]
     return Contrast(
-        make_fits(sets, weights, held_out, device),
+        make_fits(sets, weights, held_out),
         size,
         testable,
-        torch.tensor(unit_of, device=device),
-        torch.tensor(np.bincount(unit_of), device=device),
-        torch.tensor(unit_group, device=device),
+        torch.tensor(unit_of),
+        torch.tensor(np.bincount(unit_of)),
+        torch.tensor(unit_group),
         concept_units,
         units - concept_units,
-        torch.tensor(relabellings, device=device),
+        torch.tensor(relabellings),
     )
 
 
-def plan_random_concepts(pool: range, size: int, draws: int, seed: int, device: torch.device) -> Fits:
+def plan_random_concepts(pool: range, size: int, draws: int, seed: int) -> Fits:
     """Random concepts of `size` examples, each against as many others from the pool."""
     size = min(size, len(pool) // 2)
     rank = np.random.default_rng([seed, 5]).permuted(np.tile(np.arange(len(pool)), (draws, 1)), axis=1)
     weights = ((rank < size).astype(float) - ((rank >= size) & (rank < 2 * size))) / max(2 * size, 1)
-    return make_fits([pool], weights, weights[:0], device)
+    return make_fits([pool], weights, weights[:0])
 
 
-def make_fits(
-    sets: Sequence[range], weights: Array, held_out: Array, device: torch.device, strata: Array | None = None
-) -> Fits:
-    rows = torch.tensor([row for span in sets for row in span], dtype=torch.int64, device=device)
-    place = partial(torch.tensor, device=device)
-    return Fits(tuple(sets), rows, place(weights), place(held_out), None if strata is None else place(strata))
+def make_fits(sets: Sequence[range], weights: Array, held_out: Array, strata: Array | None = None) -> Fits:
+    rows = torch.tensor([row for span in sets for row in span], dtype=torch.int64)
+    return Fits(
+        tuple(sets),
+        rows,
+        torch.tensor(weights),
+        torch.tensor(held_out),
+        None if strata is None else torch.tensor(strata),
+    )
+
+
+def on_device(plan: Plan, device: torch.device) -> Plan:
+    """A copy of `Fits` or of a `Contrast` with its tensors on `device`."""
+    tensors = {name: to_device(value, device) for name, value in vars(plan).items() if isinstance(value, Tensor)}
+    fits = {"fits": on_device(plan.fits, device)} if isinstance(plan, Contrast) else {}
+    return replace(plan, **tensors, **fits)  # type: ignore[arg-type]
 
 
 def _number(ids: Sequence[Hashable]) -> Array:

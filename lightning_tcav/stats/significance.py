@@ -6,8 +6,9 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from lightning_tcav.devices import to_device, to_host
 from lightning_tcav.stats.activations import ActivationMatrix, Erasure
-from lightning_tcav.stats.resampling import Contrast
+from lightning_tcav.stats.resampling import Contrast, on_device
 
 TIES = 1 - 1e-9  # Statistics this close count as equal.
 
@@ -34,8 +35,9 @@ def measure_effect(
     """
     extra = torch.zeros_like(pool.deviation)
     if erasure:
-        extra = _erasure_variance(values, contrast, matrix, erasure)
-        values = erasure.on_values(values)
+        values = to_device(values, erasure.products.device)
+        extra = _erasure_variance(values, on_device(contrast, values.device), matrix, erasure)
+        extra, values = to_host({0: extra, 1: erasure.on_values(values)}).values()
     units = contrast.unit_means(values[:, contrast.fits.rows])
     units = units - units.mean(1, keepdim=True)
     spread = torch.linalg.vector_norm(units, dim=1) / (units.shape[1] - 1) ** 0.5

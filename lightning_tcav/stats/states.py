@@ -8,28 +8,32 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from lightning_tcav.devices import to_device, to_host
+
 
 class Records(Metric):
     """Named columns with a row for each example, which are concatenated.
 
     Args:
+        device: Where the state is kept.
         empty: Each column with no rows. A rank that sees no example still needs its shape and type.
     """
 
     full_state_update = False
 
-    def __init__(self, **empty: Tensor) -> None:
+    def __init__(self, device: torch.device, /, **empty: Tensor) -> None:
         super().__init__(compute_with_cache=False, sync_on_compute=False)
         for name in empty:
             self.add_state(name, [], dist_reduce_fx="cat")
+        self.to(device, non_blocking=True)
         self.update(**empty)
 
     def update(self, **columns: Tensor) -> None:
         for name, values in columns.items():
-            getattr(self, name).append(values)
+            getattr(self, name).append(to_device(values, self.device))
 
     def compute(self) -> dict[str, Tensor]:
-        return {name: dim_zero_cat(state).cpu() for name, state in self.metric_state.items()}
+        return to_host({name: dim_zero_cat(state) for name, state in self.metric_state.items()})
 
 
 class Totals(Metric):
@@ -38,13 +42,14 @@ class Totals(Metric):
     full_state_update = False
     sums: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, device: torch.device, *shape: int) -> None:
         super().__init__(compute_with_cache=False, sync_on_compute=False)
         self.add_state("sums", torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
+        self.to(device, non_blocking=True)
 
     def update(self, part: tuple[int, ...], rows: Tensor, values: Tensor) -> None:
         """Add each of `values` to its row of `sums[part]`."""
-        self.sums[part].index_add_(0, rows.to(self.device), values.to(self.sums))
+        self.sums[part].index_add_(0, rows.to(self.device), values.to(self.device).double())
 
     def compute(self) -> Tensor:
         return self.sums.cpu()

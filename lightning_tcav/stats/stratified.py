@@ -53,7 +53,6 @@ def plan_stratified(
     groups: Array,
     draws: int,
     seed: int,
-    device: torch.device,
 ) -> StratifiedContrast:
     """Each array has a value for each example of `sets`. An amount of NaN leaves the example out."""
     known = np.isfinite(amounts)
@@ -86,16 +85,16 @@ def plan_stratified(
     relabellings[1:, in_place] = unit_amounts[shuffles]
     concept_units, negative_units = int((unit_amounts > 0).sum()), int((unit_amounts < 0).sum())
     return StratifiedContrast(
-        make_fits(sets, weights, out * weights[0], device, strata),
+        make_fits(sets, weights, out * weights[0], strata),
         size=int(above.sum()),
         testable=min(above.sum(), below.sum()) >= MIN_EXAMPLES and min(concept_units, negative_units) >= MIN_GROUPS,
-        unit_of=torch.tensor(unit_of, device=device),
-        unit_sizes=torch.tensor(unit_sizes, device=device),
-        unit_groups=torch.tensor(groups[np.unique(unit_of, return_index=True)[1]], device=device),
+        unit_of=torch.tensor(unit_of),
+        unit_sizes=torch.tensor(unit_sizes),
+        unit_groups=torch.tensor(groups[np.unique(unit_of, return_index=True)[1]]),
         concept_units=concept_units,
         negative_units=negative_units,
-        relabellings=torch.tensor(relabellings, device=device),
-        unit_strata=torch.tensor(unit_strata, device=device),
+        relabellings=torch.tensor(relabellings),
+        unit_strata=torch.tensor(unit_strata),
     )
 
 

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from lightning_tcav.devices import to_host
 from lightning_tcav.stats import distribution, status
 from lightning_tcav.stats.cavs import LayerCAVs
 from lightning_tcav.stats.gradients import GradientStats
+from lightning_tcav.stats.metric import shares
 from lightning_tcav.stats.resampling import BOOTSTRAPS, PERMUTATIONS, Array, Contrast
 from lightning_tcav.stats.significance import TIES, Pool, measure_effect, p_value
 
 Columns = dict[str, Array]
 LEVEL = 0.05
-_SUMS = ("count", "total", "squares", "zero", "non_finite")
 _Z = 1.959964
 _SCORES = ("score", "score_low", "score_high", "random_score")
 _QUANTILES = tuple(f"sensitivity_q{q:02}" for q in distribution.QUANTILES)
@@ -24,14 +25,13 @@ _SIZES = ("sensitivity", "effect", "effect_low", "effect_high", "p_value", *_QUA
 
 def tabulate(parts: Sequence[tuple[LayerCAVs, GradientStats]], pool: range, draws: int, test: str) -> list[Columns]:
     """Columns of shape `(designs, targets)` for each part, with p-values adjusted over all the parts."""
-    device = parts[0][0].main.device
-    largest = torch.zeros(PERMUTATIONS, dtype=torch.float64, device=device)
+    largest = torch.zeros(PERMUTATIONS, dtype=torch.float64)
     # Unmeasurable rows divide by zero on the way to being blanked.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tables = [_measure(cavs, stats, pool, draws, test, largest) for cavs, stats in parts]
     tested = sum(int(np.isfinite(table["p_value"]).sum()) for table in tables)
-    null = np.sort(largest.cpu().numpy())
+    null = np.sort(largest.numpy())
     for table in tables:
         if test == "t-test":
             adjusted = np.minimum(table["p_value"] * tested, 1)
@@ -53,14 +53,17 @@ def _measure(
     cavs: LayerCAVs, stats: GradientStats, pool: range, draws: int, test: str, largest: torch.Tensor
 ) -> Columns:
     """One layer's columns. Raises `largest`, each relabelling's greatest statistic in the table, in place."""
-    sums = {name: torch.as_tensor(state).cpu().numpy() for name, state in stats.metric_state.items() if name in _SUMS}
-    n, exists = sums["count"], cavs.exists.cpu().numpy()
-    scores = np.where(exists, stats.shares().cpu().numpy(), np.nan)
+    products = cavs.values(stats.gradient / stats.count.clamp(min=1)[:, None])
+    states = {name: torch.as_tensor(state) for name, state in stats.metric_state.items() if name != "gradient"}
+    host = to_host(states | {"values": products})  # The rest is small, and would wait for the device many times.
+    sums, values = {name: state.numpy() for name, state in host.items()}, host["values"]
+    n, exists = sums["count"], cavs.exists.numpy()
+    counts = host["positive"].double(), host["count"], host["zero"], host["non_finite"]
+    scores = np.where(exists, shares(*counts).numpy(), np.nan)
     means = sums["total"] / n[:, None]
     variation = 1 - np.square(means).sum(1) / (sums["squares"] / n)
-    values = cavs.values(stats.gradient / stats.count.clamp(min=1)[:, None])
     yardstick = Pool(len(pool), values[:, pool.start : pool.stop].std(1))
-    quantiles = distribution.quantiles(stats.histogram).cpu().numpy()
+    quantiles = distribution.quantiles(host["histogram"]).numpy()
     accuracies = cavs.accuracy.tolist()
 
     rows = []
@@ -71,17 +74,8 @@ def _measure(
         score = np.nanmean(scores[:, drawn], axis=1)
         resampled = scores[:, drawn.stop : drawn.stop + BOOTSTRAPS][:, exists[drawn.stop : drawn.stop + BOOTSTRAPS]]
         effect = measure_effect(values, contrast, yardstick, cavs.matrix, cavs.erasures[index])
-        size, margin, statistic, p = (
-            torch.stack(
-                [
-                    *effect[:2],
-                    effect.statistics[:, 0],
-                    p_value(effect.statistics[:, 0], effect.statistics[:, 1:]),
-                ]
-            )
-            .cpu()
-            .numpy()
-        )
+        size, margin, statistic = effect.size.numpy(), effect.margin.numpy(), effect.statistics[:, 0].numpy()
+        p = p_value(effect.statistics[:, 0], effect.statistics[:, 1:]).numpy()
         unfit = {
             status.NO_VARIATION: not contrast.size,
             status.TOO_FEW: not (contrast.testable and (design.nuisance or contrast).testable) or len(pool) < 2,
@@ -117,7 +111,7 @@ def _measure(
         measured = np.isin(state, (status.OK, status.CONSTANT_GRADIENT))
         row |= {name: np.where(state == status.OK, row[name], np.nan) for name in _SCORES}
         row |= {name: np.where(measured, row[name], np.nan) for name in _SIZES}
-        counted = torch.as_tensor(measured, device=largest.device)[:, None]
+        counted = torch.as_tensor(measured)[:, None]
         torch.maximum(largest, (effect.statistics[:, 1:] * counted).amax(0), out=largest)
         rows.append(row)
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

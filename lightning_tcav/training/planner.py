@@ -10,9 +10,10 @@ from lightning_tcav.data.fields import Batch
 from lightning_tcav.data.validation import ValidationData
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.options import Options
-from lightning_tcav.engine.plan import EvaluationPlan, build_plan, replan
+from lightning_tcav.engine.plan import EvaluationPlan
+from lightning_tcav.engine.planning import build_plan, replan
+from lightning_tcav.errors import CallFailedError
 from lightning_tcav.model.lineage import StepRecorder
-from lightning_tcav.model.readers import StepFailedError
 from lightning_tcav.training import trainer as lightning
 
 
@@ -36,7 +37,7 @@ class Planner:
             try:
                 if loaders.is_indexed(self.data().loader):  # Reading a stream ahead of time might use it up.
                     self.plan_from(None, None)
-            except StepFailedError:
+            except CallFailedError:
                 return  # The step needs what only a real validation sets up, so wait for the first.
 
     def plan_from(self, batch: Batch | None, record: StepRecorder | None) -> EvaluationPlan:
@@ -49,7 +50,7 @@ class Planner:
             layers = ", ".join(f"{name} ({layer.pooling})" for name, layer in plan.spec.layers.items())
             rank_zero_info(
                 f"TCAV watches {layers} on loader {self.dataloader_idx}. "
-                f"It reads {plan.reading.description}: a {plan.task.kind} task."
+                f"It reads {plan.reading.description}: a {plan.task.name} task."
             )
         return self.plan
 

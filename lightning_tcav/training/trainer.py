@@ -78,6 +78,7 @@ def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtim
         bind_step(unintercepted(module, step_name(trainer)), dataloader_idx, len(listed(loaders)) > 1),
         datamodule,
         Ranks(trainer.global_rank, trainer.world_size),
+        training_batch_size=lambda: _batch_size(trainer.train_dataloader) if trainer.state.fn == "fit" else 0,
     )
 
 
@@ -108,6 +109,11 @@ def called_first(trainer: Trainer, is_ours: Callable[[Callback], bool]) -> Itera
         yield
     finally:
         trainer.callbacks = usual  # type: ignore[attr-defined]
+
+
+def _batch_size(loaders: object) -> int:
+    sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in listed(loaders)]
+    return min((size for size in sizes if isinstance(size, int)), default=0)
 
 
 def _datamodule(trainer: Trainer) -> object:

@@ -15,7 +15,8 @@ def analyses_for(context: Context, scores: ScoreAnalysis) -> list[Analysis]:
     """Those that go with the scores: reliance, and whatever the options ask for."""
     options = context.plan.options
     measuring = EditAnalysis(context), StepAnalysis(context), ComparisonAnalysis(context)
-    margins = [MarginAnalysis(context)] if context.task.kind == "multiclass" else []  # Other outputs are margins.
+    has_logits = context.task.name in ("multiclass", "segmentation")  # Other outputs are log-odds already.
+    margins = [MarginAnalysis(context)] if has_logits else []
     is_wanted: dict[Callable[[Context], Analysis], bool] = {
         SubgroupAnalysis: options.subgroups is not None,
         ExampleAudit: "examples" in options.audits,

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.engine.analyses.measurement import Measurement
-from lightning_tcav.engine.analyses.protocol import FOCUS_SIZE, Context, ScoredBatch
+from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.engine.selection import Chosen
 from lightning_tcav.stats.reliance import from_changes
 from lightning_tcav.stats.resampling import Contrast
 from lightning_tcav.stats.states import Records
 
-EDITED_SIZE = 4096  # The error of a mean change in probability is then under 0.01.
+STEPPED_SIZE = 512
 
 
 class _OutputRecorder:
@@ -26,9 +26,9 @@ class _OutputRecorder:
         self._context, self.examples = context, examples
         empty = {
             "ids": torch.empty(0, versions, dtype=torch.int64),
-            "outputs": torch.empty(0, versions, context.task.width),
+            "outputs": torch.empty(0, versions, context.task.output_width),
         }
-        self._records = Records(**empty).to(context.plan.runtime.work_device)
+        self._records = Records(context.plan.runtime.work_device, **empty)
 
     def merge(self, ranks: Ranks) -> None:
         ranks.merge(self._records)
@@ -38,8 +38,8 @@ class _OutputRecorder:
 
     def _record(self, ids: list[Rows], outputs: list[Tensor]) -> None:
         """For each version: the examples' ids, or -1 where it does not count, and the outputs."""
-        device, stacked = self._records.device, torch.stack([version.detach().float() for version in outputs], dim=1)
-        self._records.update(ids=torch.tensor(np.stack(ids, axis=1), device=device), outputs=stacked.to(device))
+        stacked = torch.stack([version.detach().float() for version in outputs], dim=1)
+        self._records.update(ids=torch.tensor(np.stack(ids, axis=1)), outputs=stacked)
 
     def _halves(self, ids: Rows) -> Tensor:
         """`(examples, 2, targets)`: the weight of each example in each half."""
@@ -67,7 +67,7 @@ class EditAnalysis(_OutputRecorder):
 
     def __init__(self, context: Context) -> None:
         edits = len(context.plan.editors)
-        super().__init__(context, context.sample.with_bystanders(EDITED_SIZE) & bool(edits), 1 + edits)
+        super().__init__(context, context.sample.with_bystanders(context.sample.edited) & bool(edits), 1 + edits)
 
     def update(self, scored: ScoredBatch) -> None:
         plan, ids, outputs = self._context.plan, [scored.ids], [scored.trace.outputs]
@@ -78,6 +78,8 @@ class EditAnalysis(_OutputRecorder):
         self._record(ids, outputs)
 
     def measurements(self) -> dict[str, Measurement]:
+        if not self._context.plan.editors:
+            return {}
         plan, (all_ids, outputs), found = self._context.plan, self._records.compute().values(), {}
         for version, name in enumerate(plan.editors, 1):
             rows = all_ids[:, version] >= 0
@@ -96,7 +98,9 @@ class StepAnalysis(_OutputRecorder):
 
     def __init__(self, context: Context) -> None:
         self._indices = [index for index, design in enumerate(context.cavs.designs) if design.evidence == "examples"]
-        super().__init__(context, context.sample.with_bystanders(FOCUS_SIZE) & bool(self._indices), 1)
+        super().__init__(
+            context, context.sample.with_bystanders(context.sample.at_most(STEPPED_SIZE)) & bool(self._indices), 1
+        )
 
     def update(self, scored: ScoredBatch) -> None:
         self._record([scored.ids], [scored.trace.outputs])
@@ -111,7 +115,8 @@ class StepAnalysis(_OutputRecorder):
             design = cavs.designs[index]
             parts = [(1.0, design.contrast)]
             parts += [(-deepest.nuisance_share(index), design.nuisance)] if design.nuisance else []
-            after = before + sum(factor * _mean_difference(cavs.outputs, contrast) for factor, contrast in parts)
+            differences = [factor * _mean_difference(cavs.outputs, contrast) for factor, contrast in parts]
+            after = task.stepped(before, torch.stack(differences).sum(0))
             measurement = self._measure(halves, before, after, groups)
             # Most of the error lies in which examples of the concept were picked. The delta method carries it over.
             slopes = task.slopes(after, shares) * torch.as_tensor(self._per_unit(before)).reshape(-1, 1)
@@ -122,9 +127,9 @@ class StepAnalysis(_OutputRecorder):
 
 
 def _mean_difference(outputs: Tensor, contrast: Contrast) -> Tensor:
-    return (2 * contrast.fits.weights[0].to(outputs) @ outputs[contrast.fits.rows]).cpu()
+    return 2 * contrast.fits.weights[0].float() @ outputs[contrast.fits.rows]
 
 
 def _variance(slopes: Tensor, outputs: Tensor, contrast: Contrast) -> np.ndarray:
     values = slopes.to(outputs) @ outputs[contrast.fits.rows].T
-    return contrast.variance(contrast.unit_means(values.double())).cpu().numpy()
+    return contrast.variance(contrast.unit_means(values.double())).numpy()

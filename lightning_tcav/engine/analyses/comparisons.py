@@ -36,7 +36,7 @@ class ComparisonAnalysis:
         plan, sample, task = self._context.plan, self._context.sample, self._context.task
         if not plan.needs_all_outputs:
             return {}
-        labels, validated, found = sample.lines.labels, task.probabilities(sample.lines.outputs), {}
+        labels, validated, found = sample.lines.labels, task.probabilities(sample.outputs), {}
         unit = validated.double().std(0).numpy() if task.kind == "regression" else None
         for name, columns in sample.columns.items():
             groups = sample.groups(plan.annotations.position(name, "groups"))
@@ -46,7 +46,7 @@ class ComparisonAnalysis:
         cavs = self._context.cavs
         for name in plan.labels:
             rows = cavs.layout.sets[plan.reference.concepts[name]]
-            own = task.probabilities(cavs.outputs[rows.start : rows.stop].cpu())
+            own = task.probabilities(cavs.outputs[rows.start : rows.stop])
             amounts = (np.arange(len(own) + len(labels)) < len(own)).astype(float)
             groups = joint_groups(plan, sample, name, np.arange(len(labels)))
             both = torch.cat([own, validated]), torch.cat([plan.labels[name], labels])

@@ -26,20 +26,20 @@ class ExampleAudit:
         self._context, self.examples, self.objective = context, context.sample.scored, own_output
         shape, device = (len(context.cavs.designs), len(context.cavs.layers)), context.plan.runtime.work_device
         numbers, values = torch.empty(0, dtype=torch.int64), torch.empty(0, *shape, dtype=context.plan.spec.dtype)
-        self._records = Records(id=numbers, target=numbers, sensitivity=values, alignment=values).to(device)
+        self._records = Records(device, id=numbers, target=numbers, sensitivity=values, alignment=values)
         self._tables: dict[str, pd.DataFrame] = {}
 
     def update(self, scored: ScoredBatch) -> None:
-        layers, device = self._context.cavs.layers, self._records.device
+        layers = self._context.cavs.layers
 
         def along(vectors: Mapping[str, Tensor]) -> Tensor:
             return torch.stack([vectors[name].to(cavs.main) @ cavs.main.T for name, cavs in layers.items()], dim=2)
 
         centred = {name: scored.activations[name].to(cavs.main) - cavs.matrix.centre for name, cavs in layers.items()}
         alignment = along({name: torch.nn.functional.normalize(vectors) for name, vectors in centred.items()})
-        ids = torch.tensor(scored.ids, device=device)
+        ids = torch.tensor(scored.ids)
         for target, gradients in zip(scored.rounds, scored.gradients[self.objective], strict=True):
-            self._records.update(id=ids, target=target.to(device), sensitivity=along(gradients), alignment=alignment)
+            self._records.update(id=ids, target=target, sensitivity=along(gradients), alignment=alignment)
 
     def merge(self, ranks: Ranks) -> None:
         """The tables are made here, since each rank must contribute the pictures of the examples that it holds."""

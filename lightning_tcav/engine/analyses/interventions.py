@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_tcav.engine import frames
-from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch
+from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch, own_output
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.stats.cavs import LayerCAVs
+from lightning_tcav.stats.resampling import on_device
 from lightning_tcav.stats.states import Totals
 
 RANDOM_DIRECTIONS = 4
@@ -26,16 +27,17 @@ class InterventionAudit:
 
     def __init__(self, context: Context) -> None:
         self._context, layers = context, context.cavs.layers
-        self.examples, self.objective = context.sample.scored, None
+        self.examples, self.objective = context.sample.scored, own_output
         self._directions = 1 + min(RANDOM_DIRECTIONS, context.plan.options.draws)
         shape = len(context.cavs.designs), len(layers), len(context.task.names)
         figures = 2 + len(_MOVES) * self._directions * len(_MEASURES)
-        self._totals = Totals(*shape, figures).to(context.plan.runtime.work_device)
+        self._totals = Totals(context.plan.runtime.work_device, *shape, figures)
         self._plans = {(index, name): self._plan(layers[name], index) for name in layers for index in range(shape[0])}
 
     @staticmethod
     def _plan(layer: LayerCAVs, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        contrast, cav = layer.designs[index].contrast, layer.main[index]
+        cav = layer.main[index]
+        contrast = on_device(layer.designs[index].contrast, cav.device)
         positions = layer.matrix.along(cav)[contrast.fits.rows] + layer.matrix.centre @ cav
         weights = 2 * contrast.fits.weights[0].to(positions)
         level = -weights.clamp(max=0) @ positions
@@ -50,10 +52,10 @@ class InterventionAudit:
             directions, level, distance = (part.to(vectors) for part in (directions, level, distance))
             moves = (distance.expand(len(vectors)), level - vectors @ directions[0])
             after = [
-                [probe.outputs_after(batch, name, lengths.outer(v), trace.mask).float() for v in directions]
+                [probe.outputs_after(batch, name, lengths.outer(v), trace.geometry).float() for v in directions]
                 for lengths in moves
             ]
-            for target in scored.rounds:
+            for target in (target.to(before.device) for target in scored.rounds):
                 weights = task.weights(target)
                 columns = [torch.ones_like(before[:, 0]), task.predicted(before, weights)]
                 columns += [c for outputs in after for moved in outputs for c in self._changes(before, moved, weights)]
@@ -67,7 +69,7 @@ class InterventionAudit:
     def _changes(self, before: Tensor, after: Tensor, weights: Tensor) -> Tensor:
         task, change = self._context.task, after - before
         output = (change * weights).sum(1)
-        others = -output if task.kind == "binary" else (change.sum(1) - output) / (task.width - 1)
+        others = -output if task.kind == "binary" else (change[:, : task.width].sum(1) - output) / (task.width - 1)
         predicted = task.predicted(after, weights) - task.predicted(before, weights)
         flipped = (after.argmax(1) != before.argmax(1)).float() if task.kind == "multiclass" else predicted.abs()
         return torch.stack([output, others, predicted, flipped])

@@ -18,7 +18,6 @@ from lightning_tcav.engine.selection import Chosen
 from lightning_tcav.model.probe import Probe, Trace
 from lightning_tcav.model.task import Task
 
-FOCUS_SIZE = 512  # Examples enough for what takes more than one pass each.
 # From the task, the outputs and each example's target: the weights on the outputs of the sum to differentiate.
 Objective = Callable[[Task, Tensor, Tensor], Tensor]
 
@@ -57,7 +56,7 @@ class ScoredBatch:
 
     @cached_property
     def activations(self) -> dict[str, Tensor]:
-        return self.probe.pool(self.trace.values, self.trace.mask)
+        return self.probe.pool(self.trace)
 
 
 class Analysis(Protocol):

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from lightning_tcav.data.columns import read_field
+from lightning_tcav.devices import to_host
 from lightning_tcav.engine import frames
-from lightning_tcav.engine.analyses.protocol import FOCUS_SIZE, Context, Objective, ScoredBatch, log_odds, own_output
+from lightning_tcav.engine.analyses.protocol import Context, Objective, ScoredBatch, log_odds, own_output
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.errors import TCAVError, plain_text
 from lightning_tcav.results.result import COLUMNS, Histogram
 from lightning_tcav.stats import distribution
-from lightning_tcav.stats.gradients import GradientStats
+from lightning_tcav.stats.gradients import MAX_PENDING, PENDING_VALUES, GradientStats
 from lightning_tcav.stats.table import Columns, tabulate
 
 MAX_SUBGROUPS = 100
-# Gradients wait until they amount to this many values, since each projection reads all the activations.
-_PENDING_VALUES = 2**23
+_MARGIN_SIZE = 512  # The test needs only each class's mean gradient.
 
 
 class ScoreAnalysis:
@@ -32,7 +32,7 @@ class ScoreAnalysis:
         self.objective: Objective = own_output
         targets = len(context.task.names)
         self.stats = {name: GradientStats(cavs, targets) for name, cavs in context.cavs.layers.items()}
-        self._enough = min(max(_PENDING_VALUES // max(context.plan.spec.widths.values()), 32), 4096)
+        self._enough = min(max(PENDING_VALUES // sum(context.plan.spec.widths.values()), 32), MAX_PENDING)
         self._pending: list[tuple[Tensor, Mapping[str, Tensor]]] = []
 
     def update(self, scored: ScoredBatch) -> None:
@@ -66,8 +66,9 @@ class ScoreAnalysis:
         return _measure(self._context, [self])[0]
 
     def histograms(self) -> dict[tuple[str, str], Histogram]:
-        centres, targets = distribution.centres().cpu().numpy(), self._context.task.names
-        counts = {layer: stats.histogram.cpu().numpy() for layer, stats in self.stats.items()}
+        centres, targets = distribution.centres().numpy(), self._context.task.names
+        on_host = to_host({layer: stats.histogram for layer, stats in self.stats.items()})
+        counts = {layer: histogram.numpy() for layer, histogram in on_host.items()}
         return {
             (concept, layer): Histogram(centres, dict(zip(targets, counts[layer][:, index], strict=True)))
             for index, concept in enumerate(self._context.cavs.names)
@@ -80,7 +81,10 @@ class MarginAnalysis(ScoreAnalysis):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.examples, self.objective = context.sample.at_most(FOCUS_SIZE), log_odds
+        self.examples, self.objective = (
+            context.sample.at_most(min(context.plan.budget.scored // 2, _MARGIN_SIZE)),
+            log_odds,
+        )
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {}
@@ -99,7 +103,7 @@ class SubgroupAnalysis:
         names = np.array([plain_text(name) for name in read_field(field, scored.batch, len(scored.ids), "`subgroups`")])
         for name in np.unique(names[scored.ids >= 0]).tolist():
             self._check_count(len({*self._parts, name}))
-            rows = torch.tensor(np.flatnonzero(names == name), device=scored.trace.outputs.device)
+            rows = torch.tensor(np.flatnonzero(names == name))
             for target, gradients in zip(scored.rounds, scored.gradients[self.objective], strict=True):
                 self._parts[name].add(target[rows], {layer: values[rows] for layer, values in gradients.items()})
 
