@@ -18,6 +18,7 @@ def tcav_checkpoints(
     data: object,
     concepts: Concepts,
     *,
+    weights: str | None = None,
     trust: bool = False,
     progress: bool = True,
     **options: Unpack[OptionKeywords],
@@ -30,6 +31,8 @@ def tcav_checkpoints(
             stores no step, the order is that of the numbers in the file names.
         data: As for `tcav`.
         concepts: See `Options`.
+        weights: Which weights to score in files that hold several sets, such as `"state_dict_ema"` beside
+            `"state_dict"`. Without it such a file is refused, with a list of the choices.
         trust: Allow files that hold arbitrary Python objects. Loading those can run any code.
         progress: Show progress bars.
         options: See `Options`.
@@ -37,4 +40,4 @@ def tcav_checkpoints(
     Returns:
         A history like the callback's. Each result's `provenance["checkpoint"]` is its file's name.
     """
-    return score_checkpoints(model, checkpoints, data, Options(concepts=concepts, **options), trust, progress)
+    return score_checkpoints(model, checkpoints, data, Options(concepts=concepts, **options), trust, progress, weights)

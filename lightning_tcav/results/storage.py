@@ -83,7 +83,7 @@ def loads(text: bytes, source: str, columns: Sequence[str]) -> tuple[Tables, Jso
 
 
 def read(path: FilePath, columns: Sequence[str]) -> tuple[Tables, Json]:
-    return loads(Path(path).read_bytes(), repr(os.fspath(path)), columns)
+    return loads(Path(os.path.expanduser(path)).read_bytes(), repr(os.fspath(path)), columns)
 
 
 def records(frame: pd.DataFrame) -> list[Json]:
@@ -113,7 +113,7 @@ def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[np.floatin
 
 def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[np.floating]]:
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with np.load(os.path.expanduser(path), allow_pickle=False) as archive:
             if archive["version"] != CAV_VERSION:
                 raise ValueError(f"its format version is {archive['version']}; upgrade lightning-tcav")
             return {(c, layer): archive[f"arr_{i}"] for i, (c, layer) in enumerate(archive["names"].tolist())}
@@ -124,7 +124,7 @@ def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[np.floating]]:
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
-    target = Path(path).resolve()
+    target = Path(os.path.expanduser(path)).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
