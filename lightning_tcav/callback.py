@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.utilities import rank_zero_info
 from typing_extensions import Unpack
 
 from lightning_tcav.compat.lightning import is_spawned, overrides
@@ -18,7 +19,9 @@ from lightning_tcav.model.hooks import find_sites
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.archive import Archive
-from lightning_tcav.training.session import Session, surviving
+from lightning_tcav.training.resuming import closest_key
+from lightning_tcav.training.session import Session
+from lightning_tcav.training.survival import surviving
 
 if TYPE_CHECKING or not find_spec("lightning"):
     _Base = Callback
@@ -35,7 +38,8 @@ class TCAVCallback(_Base):
     print(callback.result)
     ```
 
-    Scores are logged as `tcav/{concept}/{layer}/{target}`, and can be monitored.
+    Scores are logged as `tcav/{concept}/{layer}/{target}`, and can be monitored. The loggers get those of
+    `validate` and `test` under `tcav_validate` and `tcav_test`.
 
     Args:
         concepts: See `Options`.
@@ -57,7 +61,7 @@ class TCAVCallback(_Base):
         self.options = Options(concepts=concepts, **options)
         self.every_n_epochs = whole_number("every_n_epochs", every_n_epochs, 1)
         self.dataloader_idx = whole_number("dataloader_idx", dataloader_idx, 0)
-        if not re.fullmatch(r"[\w.-]+", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
             raise TCAVError(f"`name` {name!r} is a tag's prefix. Use only letters, digits, '_', '.' and '-'.")
         self.name = name
         self._archive = Archive()
@@ -91,6 +95,19 @@ class TCAVCallback(_Base):
         # Testing the best checkpoint after `fit` must not cut the history back to that epoch.
         if self._session is None or self._session.is_fit or not self._archive.results:
             self._archive.restore(state_dict)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Mapping[str, object]
+    ) -> None:
+        if self._session:
+            self._session.note_checkpoint(checkpoint)
+        with surviving("continue the checkpoint's history"):
+            saved = cast(Mapping[str, Mapping[str, object]], checkpoint.get("callbacks", {}))
+            if key := closest_key(
+                self.state_key, saved, [other.state_key for other in lightning.callbacks_of(trainer)]
+            ):
+                self.load_state_dict(saved[key])
+                rank_zero_info("TCAV's concepts differ from the checkpoint's. It continues that history all the same.")
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_session": None}

@@ -31,8 +31,8 @@ def test_fit_validate_and_test_under_both_trainers(package):
     expected = tcav(module, loader(), concepts())
     assert_same(callback.result, expected)
     assert run.callback_metrics[TAG] == pytest.approx(expected.to_frame()["score"][0])
-    for method in (run.validate, run.test):
-        assert method(module, loader(), verbose=False)[0][TAG] == pytest.approx(expected.to_frame()["score"][0])
+    for method, tag in ((run.validate, TAG), (run.test, TAG.replace("tcav", "tcav_test"))):
+        assert method(module, loader(), verbose=False)[0][tag] == pytest.approx(expected.to_frame()["score"][0])
         assert_same(callback.result, expected)
     assert [result.provenance["stage"] for result in callback.history] == ["fit", "fit", "validate", "test"]
 

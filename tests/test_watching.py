@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_tcav import TCAVCallback, TCAVResult, compare, plots, tcav, write_report
 from lightning_tcav.reporting import canvas
 from lightning_tcav.results import storage
-from lightning_tcav.training import tags
+from lightning_tcav.training import spelling, tags
 
 AWKWARD = ["<b>", "a/b", "a%2Fb", "$x$", r"$\frac$", "=1+1", "_a[1]", "..", "a|b*"]
 
@@ -106,7 +106,7 @@ def test_names_never_collide_in_a_tag():
     paths = {tags.path(*key) for key in keys}
     assert len(paths) == len(keys)
     assert {path.count("/") for path in paths} == {1}
-    assert tags.for_mlflow(tags.path("縞", "a/b")) == "_x7e1e_/a_x25_2Fb"
+    assert spelling.for_mlflow(tags.path("縞", "a/b")) == "_x7e1e_/a_x25_2Fb"
 
 
 class Page(html.parser.HTMLParser):

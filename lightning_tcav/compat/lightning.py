@@ -8,7 +8,7 @@ from lightning_utilities.core.overrides import is_overridden
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-    from pytorch_lightning.loggers import TensorBoardLogger
+    from pytorch_lightning.loggers import Logger
     from torch.utils.data import DistributedSampler
 
 
@@ -43,5 +43,11 @@ def wrapped_sampler(sampler: DistributedSampler[object]) -> object:
     return getattr(sampler.dataset, "_sampler", sampler)
 
 
-def tag_prefix(logger: TensorBoardLogger) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+def tag_prefix(logger: Logger) -> str:
+    """What a TensorBoard or MLflow logger puts before every tag."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""  # type: ignore[attr-defined]
+
+
+def final_logging(trainer: Trainer) -> tuple[object, str]:
+    """The owner and name of the method that sends an evaluation's final metrics, its one argument, to the loggers."""
+    return trainer._logger_connector, "log_eval_end_metrics"

@@ -64,7 +64,12 @@ def text(frame: pd.DataFrame) -> str:
 
 
 def heading(provenance: Json) -> str:
-    where = "" if provenance.get("step") is None else f" at step {provenance['step']}"
+    stage, step = provenance.get("stage"), provenance.get("step")
+    where = "" if step is None else f" at step {step}"
+    if stage in ("validate", "test"):  # A Trainer that has not trained is at step 0, whatever the weights.
+        where = f" in {stage}(){where if step else ''}"
+    if "weights" in provenance:
+        where += f" of {provenance['weights']!r}"
     if "error" in provenance:
         return f"TCAV result{where} is missing: {provenance['error']}"
     return (

@@ -1,4 +1,4 @@
-"""Growing a list of results, with how far each CAV has turned since the one before."""
+"""Growing a list of results, with how far each CAV has turned since the one before in the same stage."""
 
 import math
 from dataclasses import replace
@@ -9,8 +9,9 @@ from lightning_tcav.results.result import TCAVResult
 
 
 def extend(history: list[TCAVResult], result: TCAVResult) -> None:
-    """Append `result` with a `"rotation"` table. The result before it gives up its CAVs, to bound memory."""
-    previous = history[-1].cavs if history else {}
+    """Append `result` with a `"rotation"` table. Its stage's last result gives up its CAVs, to bound memory."""
+    last = next((at for at in reversed(range(len(history))) if history[at].stage == result.stage), None)
+    previous = {} if last is None else history[last].cavs
     rows = []
     for key, cav in result.cavs.items():
         if key in previous and previous[key].shape == cav.shape:
@@ -19,4 +20,6 @@ def extend(history: list[TCAVResult], result: TCAVResult) -> None:
     if rows:
         rotation = pd.DataFrame(rows, columns=["concept", "layer", "degrees"])
         result = replace(result, tables={**result.tables, "rotation": rotation})
-    history[-1:] = [*(earlier.tables_only() for earlier in history[-1:]), result]
+    if last is not None:
+        history[last] = history[last].tables_only()
+    history.append(result)

@@ -56,7 +56,7 @@ class TCAVResult:
     Attributes:
         tables: The tables by name. `to_frame` returns a copy of one.
         provenance: Layers, output, estimator, pooling, seed, step, versions and the examples' fingerprints.
-        cavs: Unit vectors by concept and layer. Of a history, only the latest result keeps them.
+        cavs: Unit vectors by concept and layer. Of a history, only each stage's latest result keeps them.
         histograms: The sensitivities' distributions by concept and layer, kept like `cavs`.
     """
 
@@ -83,11 +83,16 @@ class TCAVResult:
         """The Trainer's `global_step` when it was measured, if that is known."""
         return self.provenance.get("step")
 
+    @property
+    def stage(self) -> str | None:
+        """`"fit"`, `"validate"` or `"test"`: the Trainer's method that measured it, if one did."""
+        return self.provenance.get("stage")
+
     def to_frame(self, table: str = "scores") -> pd.DataFrame:
         """A row per concept, layer and target, or another of the result's tables.
 
-        `"reliance"` has the verdicts, a row per concept and target. The others are `"cosines"` and, on request, `"subgroups"`, `"examples"`, `"extremes"` and
-        `"interventions"`.
+        `"reliance"` has the verdicts, a row per concept and target. The others are `"cosines"` and, on request,
+        `"subgroups"`, `"examples"`, `"extremes"` and `"interventions"`.
         """
         if table not in self.tables:
             if table == "reliance":
@@ -149,12 +154,18 @@ def as_result(result: Stored) -> TCAVResult:
 
 
 def history_frame(history: History) -> pd.DataFrame:
-    """All the scores of a history in one frame, with each result's `position` and `step` (or position again)."""
+    """All the scores of a history in one frame, with each result's `position` and `step` (or position again).
+
+    A curve shows one stage: training if the history has any, or else that of the latest result.
+    """
     results = [history] if isinstance(history, TCAVResult) else history
-    known = all(result.step is not None for result in results)
+    stages = [result.stage or "fit" for result in results if not result.missing]
+    shown = {"fit"} if "fit" in stages else set(stages[-1:])
+    kept = {position: result for position, result in enumerate(results) if (result.stage or "fit") in shown}
+    known = all(result.step is not None for result in kept.values())
     frames = [
         result.tables["scores"].assign(position=position, step=result.step if known else position)
-        for position, result in enumerate(results)
+        for position, result in kept.items()
         if not result.missing
     ]
     if not frames:

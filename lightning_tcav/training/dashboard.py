@@ -1,6 +1,5 @@
 """Sending a validation's scalars and figures to a Trainer's loggers."""
 
-import logging
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,9 +11,9 @@ from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger, W
 
 from lightning_tcav.compat.lightning import inherits
 from lightning_tcav.results.result import TCAVResult
-from lightning_tcav.training import tags, tensorboard
+from lightning_tcav.training import spelling, tags, tensorboard
+from lightning_tcav.training.survival import surviving
 
-log = logging.getLogger("lightning_tcav")
 Pictures = dict[str, NDArray[np.uint8]]
 # Drawing holds Python's lock, so even in a thread it may take only this share of the run's time.
 _DRAWING_SHARE = 0.05
@@ -38,18 +37,11 @@ class Dashboard:
     def record(self, history: list[TCAVResult], scalars: Mapping[str, float], step: int) -> None:
         result = history[-1]
         for logger in self._loggers:
-            if inherits(logger, "TensorBoardLogger") and not result.missing:
-                board = cast(TensorBoardLogger, logger)
-                tensorboard.write(board, result, scalars, self._prefix, step)
-                if not self._introduced:
-                    tensorboard.introduce(board, result, self._prefix, self._group, step)
-            else:
-                rename = tags.for_mlflow if inherits(logger, "MLFlowLogger") else str
-                logger.log_metrics({rename(tag): value for tag, value in scalars.items()}, step=step)
-                logger.save()
+            with surviving(f"log to {type(logger).__name__}. The result is still in `callback.history`"):
+                self._write(logger, result, scalars, step)
         if self._takers and not result.missing:
             self._introduced = True
-            self._undrawn = (list(history), step)
+            self._undrawn = ([earlier for earlier in history if earlier.stage == result.stage], step)
             self.deliver()
             if self._drawing is None and time.monotonic() >= self._rest_until:
                 self._draw()
@@ -59,12 +51,12 @@ class Dashboard:
         if self._drawing is None or not (wait or self._drawing[0].done()):
             return
         (pictures, step), self._drawing = self._drawing, None
-        try:
-            for name, picture in pictures.result().items():
-                for logger in self._takers:
-                    _log_picture(logger, f"{self._group}/{name}", picture, step)
-        except Exception:
-            log.exception("TCAV could not log its figures. Scores are not affected.")
+        with surviving("draw its figures"):
+            drawn = pictures.result()
+            for logger in self._takers:
+                with surviving(f"log its figures to {type(logger).__name__}"):
+                    for name, picture in drawn.items():
+                        _log_picture(logger, spelling.for_figure(logger, f"{self._group}/{name}"), picture, step)
 
     def close(self) -> None:
         self.deliver(wait=True)
@@ -72,6 +64,16 @@ class Dashboard:
             self._draw()
             self.deliver(wait=True)
         self._painter.shutdown()
+
+    def _write(self, logger: Logger, result: TCAVResult, scalars: Mapping[str, float], step: int) -> None:
+        if inherits(logger, "TensorBoardLogger") and not result.missing:
+            board = cast(TensorBoardLogger, logger)
+            tensorboard.write(board, result, scalars, self._prefix, step)
+            if not self._introduced:
+                tensorboard.introduce(board, result, self._prefix, self._group, step)
+        else:
+            logger.log_metrics({spelling.for_scalar(logger, tag): value for tag, value in scalars.items()}, step=step)
+            logger.save()
 
     def _draw(self) -> None:
         # Imported here and not in the thread, where a loader's fork could catch it half done.

@@ -1,14 +1,16 @@
 """Handing figures to `ModelCheckpoint`, `EarlyStopping` and schedulers, and withholding stale ones."""
 
+import io
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 
 import torch
 from pytorch_lightning import Trainer
 
-from lightning_tcav.compat.lightning import inherits
+from lightning_tcav.compat.lightning import final_logging, inherits
 from lightning_tcav.training import tags
-from lightning_tcav.training.interception import intercepting
+from lightning_tcav.training.interception import Method, intercepting
 from lightning_tcav.training.trainer import callbacks_of
 
 
@@ -26,8 +28,8 @@ class Monitors:
         monitored = (getattr(watcher, "monitor", None) for watcher in watchers)
         return {tag for tag in monitored if isinstance(tag, str) and self._is_ours(tag)}
 
-    def publish(self, values: Mapping[str, float]) -> set[str]:
-        """Replace our tags with `values`. Returns those that Lightning will pass on to the loggers itself."""
+    def publish(self, values: Mapping[str, float]) -> None:
+        """Replace our tags with `values`."""
         self.resume()
         metrics, module, watched = (
             self._trainer.callback_metrics,
@@ -42,17 +44,29 @@ class Monitors:
         metrics.update(
             {tag: torch.tensor(known[tag], device=module.device) for tag in scores | (watched & known.keys())}
         )
-        # `validate` and `test` return what went through `log`. In `fit` that would only cost time.
-        scores = set() if self._trainer.state.fn == "fit" else scores
-        for tag in sorted(scores):  # All ranks hold the same value. These flags say so, and skip the collective.
-            module.log(tag, known[tag], batch_size=1, sync_dist=True, rank_zero_only=True)
+        if self._trainer.state.fn != "fit":
+            self._return({tag: known[tag] for tag in sorted(scores)})
         for tag in watched - known.keys():
             metrics[tag] = torch.tensor(torch.nan, device=module.device)  # `ModelCheckpoint` ranks NaN last.
             self._pause_stoppers(tag)
-        return scores
 
     def resume(self) -> None:
         self._paused.close()
+
+    def _return(self, scores: Mapping[str, float]) -> None:
+        """`validate` and `test` return and print what went through `log`. The loggers get ours from the dashboard."""
+        trainer = self._trainer
+        # The printed table may hold our names, or an ellipsis for a long one, which the stream's encoding may lack.
+        if isinstance(stream := sys.stdout, io.TextIOWrapper) and stream.errors != "backslashreplace":
+            self._paused.callback(stream.reconfigure, errors=stream.errors)
+            stream.reconfigure(errors="backslashreplace")
+
+        def withhold(send: Method, metrics: Mapping[str, object]) -> object:
+            return send({tag: value for tag, value in metrics.items() if tag not in scores})
+
+        self._paused.enter_context(intercepting(*final_logging(trainer), withhold))
+        for tag, value in scores.items():  # All ranks hold the same value. These flags say so, and skip the collective.
+            trainer.lightning_module.log(tag, value, batch_size=1, sync_dist=True, rank_zero_only=True)
 
     def _is_ours(self, tag: str) -> bool:
         return tag.partition("/")[0] in self._heads

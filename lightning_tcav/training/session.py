@@ -1,13 +1,14 @@
 """One call of `fit`, `validate` or `test`: its plan, its current validation, and where the results go."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from pytorch_lightning import Callback, Trainer
 
 from lightning_tcav.compat.lightning import logging_step
 from lightning_tcav.data.concept import row_names
+from lightning_tcav.engine.checkpoint_files import counters
 from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results.result import TCAVResult
@@ -17,6 +18,8 @@ from lightning_tcav.training.archive import Archive
 from lightning_tcav.training.dashboard import Dashboard
 from lightning_tcav.training.monitors import Monitors
 from lightning_tcav.training.planner import Planner
+from lightning_tcav.training.survival import surviving
+from lightning_tcav.training.trainer import stage_of
 from lightning_tcav.training.validation import ValidationWatch
 
 log = logging.getLogger("lightning_tcav")
@@ -26,11 +29,20 @@ class Session:
     def __init__(self, trainer: Trainer, options: Options, dataloader_idx: int, prefix: str, archive: Archive) -> None:
         self.is_fit = trainer.state.fn == "fit"
         self.watch: ValidationWatch | None = None  # Set during a validation that is due.
-        self._trainer, self._prefix, self._archive = trainer, prefix, archive
+        self._trainer, self._archive = trainer, archive
+        self._logged_prefix = tags.stage_prefix(prefix, stage_of(trainer))
+        # `validate` measures what `fit` monitors, so it returns the same tags. Test scores must not pass for those.
+        self._prefix = self._logged_prefix if stage_of(trainer) == "test" else prefix
+        self._loaded: dict[str, int] = {}  # The step and epoch of the checkpoint being evaluated.
         self._planner = Planner(trainer, options, dataloader_idx)
-        self._monitors = Monitors(trainer, prefix)
-        self._dashboard = Dashboard(trainer.loggers, prefix)
+        self._monitors = Monitors(trainer, self._prefix)
+        self._dashboard = Dashboard(trainer.loggers, self._logged_prefix)
         self._unlogged: dict[str, float] = {}  # The latest scalars, until the loggers have had them.
+
+    def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:
+        """Outside `fit`, Lightning loads a checkpoint's weights but leaves its own counters as they were."""
+        if not self.is_fit:
+            self._loaded = {name: value for name, value in counters(checkpoint).items() if value is not None}
 
     def before_training(self) -> None:
         with surviving("prepare before training", except_for=TCAVError):
@@ -56,17 +68,22 @@ class Session:
         with surviving("publish its result"):
             values: dict[str, float] = {}
             if result:
-                self._archive.append(result)
+                self._archive.append(replace(result, provenance={**result.provenance, **self._loaded}))
                 self._report_non_finite(result)
                 values = tags.scalars(self._archive.results[-1], self._prefix, self._monitors.watched)
-            logged = self._monitors.publish(values)
-            self._unlogged = {tag: value for tag, value in values.items() if value == value and tag not in logged}
+            self._unlogged = {
+                self._logged_prefix + tag.removeprefix(self._prefix): value
+                for tag, value in values.items()
+                if value == value
+            }
+            self._monitors.publish(values)
 
     def write_logs(self) -> None:
         scalars, self._unlogged = self._unlogged, {}
         if scalars and self._trainer.is_global_zero:
             with surviving("log its result, which is still in `callback.history`"):
-                self._dashboard.record(self._archive.results, scalars, logging_step(self._trainer))
+                step = self._loaded.get("step", logging_step(self._trainer))
+                self._dashboard.record(self._archive.results, scalars, step)
 
     def deliver_figures(self) -> None:
         self._dashboard.deliver()
@@ -83,14 +100,3 @@ class Session:
         broken = int(states.isin([status.NON_FINITE_ACTIVATIONS, status.NON_FINITE_GRADIENTS]).sum())
         if broken and self._trainer.is_global_zero:
             log.error("TCAV met non-finite values at step %d: %d rows have no score.", result.step, broken)
-
-
-@contextmanager
-def surviving(action: str, except_for: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    """Log a failure of ours, and let the user's run go on."""
-    try:
-        yield
-    except except_for:
-        raise
-    except Exception:
-        log.exception("TCAV could not %s. The run goes on.", action)

@@ -26,9 +26,9 @@ def escape(name: object) -> str:
     return text.replace(".", "%2E") if not text.strip(".") else text
 
 
-def for_mlflow(tag: str) -> str:
-    """Lightning's MLflow logger drops other characters, which would merge names in most scripts."""
-    return re.sub(r"[^a-zA-Z0-9_/. -]", lambda match: f"_x{ord(match[0]):x}_", tag)
+def stage_prefix(prefix: str, stage: str) -> str:
+    """Keeps `validate` and `test` out of the training curves."""
+    return prefix if stage == "fit" else f"{prefix}_{stage}"
 
 
 def path(*names: object) -> str:

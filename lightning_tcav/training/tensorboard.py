@@ -7,12 +7,13 @@ from collections.abc import Mapping
 import numpy as np
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from torch.utils.tensorboard import SummaryWriter
 
 from lightning_tcav.compat.lightning import tag_prefix
 from lightning_tcav.compat.torch import add_summary
 from lightning_tcav.results import display
 from lightning_tcav.results.result import TCAVResult
-from lightning_tcav.training import tags
+from lightning_tcav.training import spelling, tags
 
 
 def write(logger: TensorBoardLogger, result: TCAVResult, scalars: Mapping[str, float], prefix: str, step: int) -> None:
@@ -34,9 +35,12 @@ def introduce(logger: TensorBoardLogger, result: TCAVResult, prefix: str, group:
     layout: dict[str, dict[str, list[str | list[str]]]] = {}
     for row, where in zip(rows.itertuples(), tags.row_paths(rows), strict=True):
         series = [f"{lead}{prefix}{kind}/{where}" for kind in ("", "_score_low", "_score_high")]
-        layout.setdefault(f"{row.concept} at {row.layer}", {})[f"class {row.target}"] = ["Margin", series]
-    # TensorBoard shows a category's charts last to first.
-    logger.experiment.add_custom_scalars({name: dict(reversed(charts.items())) for name, charts in layout.items()})
+        title = f"{row.concept} at {row.layer}" + f" ({prefix})" * (prefix != "tcav")
+        layout.setdefault(title, {})[f"class {row.target}"] = ["Margin", series]
+    # TensorBoard keeps one layout for each run and merges those of all runs, so ours gets a run of its own.
+    with SummaryWriter(f"{logger.log_dir}/{lead}{spelling.encodable(prefix, 'ascii')}_layout") as writer:
+        # It shows a category's charts last to first.
+        writer.add_custom_scalars({name: dict(reversed(charts.items())) for name, charts in layout.items()})
     facts = display.facts(result.provenance)
     facts["Curves"] = f"{len(rows):,} of {len(result.tables['scores']):,} rows. Choose others with targets=[...]."
     lines = ["| | |", "| --- | --- |", *(f"| {name} | {_literal(value)} |" for name, value in facts.items())]
