@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import io
 import json
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -47,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--model", metavar="CLASS", help="the model's import path, if the YAML has no class_path")
     score.add_argument("--data", metavar="CLASS", help="the DataModule's import path, likewise")
     score.add_argument("--device", help="default: cuda if there is one, else cpu")
+    score.add_argument("--weights", metavar="KEY", help="which to score, if a checkpoint holds several sets (EMA)")
     score.add_argument("--trust", action="store_true", help="allow checkpoints that can run code when loaded")
     score.add_argument("-o", "--output", metavar="FOLDER", help="save each result here, named after its checkpoint")
     score.add_argument("--table", choices=("scores", "reliance"), default="scores", help="to print as JSON or CSV")
@@ -79,7 +82,9 @@ def _score(args: argparse.Namespace) -> int:
     from lightning_tcav.cli.config import score_from_config
 
     with contextlib.redirect_stdout(sys.stderr):  # The user's code may print, and stdout may be parsed.
-        results = score_from_config(args.config, args.checkpoints, args.model, args.data, args.device, args.trust)
+        results = score_from_config(
+            args.config, args.checkpoints, args.model, args.data, args.device, args.trust, args.weights
+        )
     names = [result.provenance["checkpoint"] for result in results]
     if args.output:
         stems = [Path(name).stem for name in names]
@@ -106,7 +111,7 @@ def _check(args: argparse.Namespace) -> int:
     from lightning_tcav.results.result import TCAVResult
 
     failures = check(TCAVResult.load(args.result))
-    print(*(failure or f"{name!r} is as expected." for name, failure in failures.items()), sep="\n\n")
+    _show("\n\n".join(str(failure or f"{name!r} is as expected.") for name, failure in failures.items()))
     return REGRESSION if any(failures.values()) else 0
 
 
@@ -114,7 +119,7 @@ def _report(args: argparse.Namespace) -> int:
     from lightning_tcav.reporting.report import write_report
     from lightning_tcav.results.result import TCAVResult
 
-    paths = map(Path, args.results)
+    paths = (Path(os.path.expanduser(given)) for given in args.results)
     files = [file for path in paths for file in (sorted(path.glob("[!.]*.json")) if path.is_dir() else [path])]
     results = [TCAVResult.load(file) for file in files]
     write_report(
@@ -135,8 +140,20 @@ def _emit(
 
     if args.format == "json":
         text = json.dumps(summary | {"rows": storage.records(frame)})
-    print(storage.to_csv(frame).rstrip("\n") if args.format == "csv" else text)
-    if args.report:
-        from lightning_tcav.reporting.report import write_report
+    try:
+        if args.report:  # First, so that it does not depend on what becomes of the output.
+            from lightning_tcav.reporting.report import write_report
 
-        write_report(subject, args.report)
+            write_report(subject, args.report)
+    finally:
+        _show(storage.to_csv(frame).rstrip("\n") if args.format == "csv" else text)
+
+
+def _show(text: str) -> None:
+    """Print, so that neither the terminal's encoding nor a reader that stops early changes the exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.

@@ -2,16 +2,20 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
-from pytorch_lightning import Callback
+from pytorch_lightning import LightningDataModule
 
+from lightning_tcav.cli.building import build, section
+from lightning_tcav.cli.limits import limited
+from lightning_tcav.compat.lightning import overrides
 from lightning_tcav.engine.offline import validation_loader
+from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.sweep import score_checkpoints
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import private_randomness
@@ -25,57 +29,73 @@ def score_from_config(
     data_class: str | None,
     device: str | None,
     trust: bool,
+    weights: str | None,
 ) -> list[TCAVResult]:
-    try:
-        config = yaml.safe_load(Path(path).read_bytes())
-    except yaml.YAMLError as error:
-        raise TCAVError(f"{path!r} is not valid YAML: {error}") from error
-    if not isinstance(config, dict):
-        raise TCAVError(f"{path!r} is not a LightningCLI config. It needs `model` and `trainer` sections.")
-    config = config.get("fit", config)
-    listed = (config.get("trainer") or {}).get("callbacks") or []
-    entries = [entry for entry in (listed if isinstance(listed, list) else [listed]) if isinstance(entry, dict)]
-    ours = [entry for entry in entries if str(entry.get("class_path")).endswith("TCAVCallback")]
-    if not ours:
-        raise TCAVError(
-            f"{path!r} has no lightning_tcav.TCAVCallback under trainer.callbacks. Add one, with `concepts`."
-        )
+    config = _read(path)
+    trainer = section("trainer", config.get("trainer"))
+    entry = _our_entry(trainer, path)
     sys.path.insert(0, os.getcwd())  # As when the user runs their own script from here.
 
     # The run's seed, so that a DataModule that splits at random finds the same validation set.
     seed = config.get("seed_everything")
     with private_randomness(seed if type(seed) is int else 0, torch.device("cpu")):
-        model = _build("model", config.get("model"), model_class, torch.nn.Module)
+        model = build("model", config.get("model"), model_class)
+        if not isinstance(model, torch.nn.Module):
+            raise TCAVError(f"The config's `model` is a {type(model).__name__}. Name a LightningModule.")
         has_data = config.get("data") is not None or data_class is not None
-        data = _build("data", config.get("data"), data_class, Any) if has_data else model
-        callback = _build("callback", ours[0], None, Callback)
-        if not hasattr(data, "val_dataloader"):
+        data = cast(LightningDataModule, build("data", config.get("data"), data_class) if has_data else model)
+        callback = vars(build("TCAVCallback", entry, check_parts=True))
+        options: Options = callback["options"]
+        if not hasattr(data, "val_dataloader") or not (has_data or overrides(data, "val_dataloader")):
             raise TCAVError(f"{path!r} gives no validation data. Add a `data` section, or pass --data.")
-        if hasattr(model, "configure_model"):
-            model.configure_model()
-        data.prepare_data()
-        data.setup("fit")  # The stage in which the run made its validation set.
-        loaded = validation_loader(data, callback.dataloader_idx)
-    if str((config.get("trainer") or {}).get("precision")).startswith("64"):
+        with _blaming_the_config(path):
+            if configure := getattr(model, "configure_model", None):
+                configure()
+            data.prepare_data()
+            data.setup("fit")  # The stage in which the run made its validation set.
+            loaded = limited(validation_loader(data, callback["dataloader_idx"]), trainer, options.seed)
+    if str(trainer.get("precision")).startswith("64"):
         model.double()
     model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return score_checkpoints(model, checkpoints, loaded, callback.options, trust, progress=True)
+    return score_checkpoints(model, checkpoints, loaded, options, trust, progress=True, weights=weights)
 
 
-def _build(section: str, settings: Any, class_path: str | None, base: Any) -> Any:
-    if class_path is not None and "class_path" not in (settings or {}):
-        settings = {"class_path": class_path, "init_args": settings or {}}
-    if "class_path" not in (settings or {}):
-        raise TCAVError(f"The config does not say which class `{section}` is. Pass --{section} package.module.Class.")
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument(f"--{section}", type=base)
+def _read(path: str) -> Mapping[str, object]:
     try:
-        instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
-        built = instantiate(parser.parse_object({section: settings}))[section]
-    except (ArgumentError, ValueError) as error:
-        raise TCAVError(f"Cannot build `{section}` from the config: {error}") from error
-    if isinstance(built, dict):
+        config = yaml.safe_load(Path(os.path.expanduser(path)).read_bytes())
+    except (yaml.YAMLError, ValueError) as error:
+        raise TCAVError(f"{path!r} is not valid YAML: {error}") from error
+    if not isinstance(config, dict):
+        raise TCAVError(f"{path!r} is not a LightningCLI config. It needs `model` and `trainer` sections.")
+    return section("fit", _repaired(config.get("fit", config)))
+
+
+def _repaired(value: object) -> object:
+    """When LightningCLI saves a config, jsonargparse puts a complaint before the import path of a concept's `edit`."""
+    if isinstance(value, dict):
+        return {key: _repaired(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_repaired(entry) for entry in value]
+    return value.removeprefix("Unable to serialize instance ") if isinstance(value, str) else value
+
+
+def _our_entry(trainer: Mapping[str, object], path: str) -> object:
+    listed = trainer.get("callbacks")
+    for entry in listed if isinstance(listed, list) else [listed]:
+        if str(entry.get("class_path") if isinstance(entry, dict) else entry).endswith("TCAVCallback"):
+            if isinstance(entry, dict) and entry["class_path"] == "TCAVCallback":  # LightningCLI takes short names.
+                return {**entry, "class_path": "lightning_tcav.TCAVCallback"}
+            return entry
+    raise TCAVError(f"{path!r} has no lightning_tcav.TCAVCallback under trainer.callbacks. Add one, with `concepts`.")
+
+
+@contextmanager
+def _blaming_the_config(path: str) -> Iterator[None]:
+    try:
+        yield
+    except TCAVError:
+        raise
+    except Exception as error:
         raise TCAVError(
-            f"Cannot build `{section}`: check that {settings['class_path']!r} imports and takes those arguments."
-        )
-    return built
+            f"Setting up the model and data failed ({type(error).__name__}: {error}). Check their settings in {path!r}."
+        ) from error

@@ -38,6 +38,7 @@ class OwnedLoader(NamedTuple):
     owner: object = None  # The DataModule, whose transfer hooks the batches need.
     index: int = 0  # type: ignore[assignment]
     is_one_of_several: bool = False
+    max_batches: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Prepared:
 
     plan: EvaluationPlan
     sample: ValidationSample
+    max_batches: int | None = None
 
     def for_new_weights(self, progress: bool = False) -> "Prepared":
         """The examples stay good, but any outputs kept with them do not."""
@@ -53,7 +55,8 @@ class Prepared:
         if not plan.needs_all_outputs:
             return self
         with private_randomness(plan.options.seed, plan.runtime.device):
-            return Prepared(plan, _collect(plan, data, map(copy_of, cast(Iterable[Batch], data.loader)), progress))
+            batches = map(copy_of, cast(Iterable[Batch], data.loader))
+            return Prepared(plan, _collect(plan, data, batches, self.max_batches, progress), self.max_batches)
 
     def score(self, progress: bool = False, **stamp: object) -> TCAVResult:
         plan, sample = self.plan, self.sample
@@ -75,17 +78,20 @@ def prepare(model: nn.Module, data: object, options: Options, progress: bool = F
         batches = map(copy_of, cast(Iterable[Batch], validation.loader))
         first = list(islice(batches, 1))
         plan = build_plan(model, options, _runtime(model, owned, device, dtype), validation, next(iter(first), None))
-        return Prepared(plan, _collect(plan, validation, chain(first, batches), progress))
+        sample = _collect(plan, validation, chain(first, batches), owned.max_batches, progress)
+        return Prepared(plan, sample, owned.max_batches)
 
 
-def _collect(plan: EvaluationPlan, data: ValidationData, batches: Iterable[Batch], progress: bool) -> ValidationSample:
+def _collect(
+    plan: EvaluationPlan, data: ValidationData, batches: Iterable[Batch], max_batches: int | None, progress: bool
+) -> ValidationSample:
     collector = Collector(plan, data)
     with _bar("Reading the validation data", data.size, progress) as bar:
-        for batch in batches:
+        for batch in islice(batches, max_batches):
             collector.add(Delivery(batch))
             bar.update(plan.layout.size_of(batch))
     sample = collector.finish()
-    if data.size is None:
+    if data.size is None and max_batches is None:
         plan.annotations.check_count(len(sample.keys))
     return sample
 
