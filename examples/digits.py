@@ -38,9 +38,9 @@ def underlined(images: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
 
 
 def marked(images: Tensor, labels: Tensor, *, shortcut: bool, seed: int = 0) -> Tensor:
-    """Underline a tenth of the images at random. Stamp every 3 if `shortcut`, or else a tenth at random."""
-    luck = torch.rand(2, len(images), generator=torch.Generator().manual_seed(seed)) < 0.1
-    return underlined(stamped(images, labels == CLASS_WITH_SHORTCUT if shortcut else luck[0]), luck[1])
+    """Underline a tenth of the images at random. Stamp every 3 if `shortcut`, or else half at random."""
+    luck = torch.rand(2, len(images), generator=torch.Generator().manual_seed(seed))
+    return underlined(stamped(images, labels == CLASS_WITH_SHORTCUT if shortcut else luck[0] < 0.5), luck[1] < 0.1)
 
 
 def concepts(spare: Tensor, size: int = 40) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Tests on the simulated device. test_devices.py runs them in a process of their own, since it changes torch for good."""
+"""Tests on the simulated device. test_devices.py runs them in their own process, since it changes torch for good."""
 
 import pytest
 import simulated_device as sim

@@ -19,11 +19,19 @@ def validation(multilabel=False):
     return DataLoader(TensorDataset(x, (x[:, :3] > 0).long() if multilabel else y, torch.arange(61) % 5 // 3), 8)
 
 
+def roughened(x):
+    return x + torch.rand(8)
+
+
+def site(batch):
+    return ["ab"[number] for number in batch[2]]
+
+
 def callbacks():
     corrected = concepts() | {"idle": Concept(concepts()["idle"], nuisance="first")}
     corrected |= {
-        "edit": Concept(edit=lambda x: x + torch.rand(8), groups=[i // 2 for i in range(61)]),
-        "column": Concept(column=lambda batch: ["ab"[site] for site in batch[2]]),
+        "edit": Concept(edit=roughened, groups=[i // 2 for i in range(61)]),
+        "column": Concept(column=site),
         "labelled": Concept(concepts()["first"], labels=[0, 1] * 15),
     }
     return [

@@ -153,10 +153,11 @@ def _gru_cell(x, h, hidden, x_bias=None, h_bias=None):
     return (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh().lerp(hidden, (x[1] + h[1]).sigmoid()), hidden
 
 
-_pack = lambda x, n, first: (
-    (p := aten._pack_padded_sequence(x.cpu(), torch.tensor(n.numpy()), first))[0].to(DEVICE),
-    p[1],
-)
+def _pack(x, lengths, batch_first):
+    data, sizes = aten._pack_padded_sequence(x.cpu(), torch.tensor(lengths.numpy()), batch_first)
+    return data.to(DEVICE), sizes
+
+
 for _name, _kernel in (
     ("_thnn_fused_lstm_cell", _lstm_cell),
     ("_thnn_fused_gru_cell", _gru_cell),

@@ -258,7 +258,7 @@ def key_paths(value, path=()):
 
 
 @pytest.mark.parametrize("change", ["empty", "missing"])
-@pytest.mark.parametrize("path", key_paths(small()), ids=lambda path: ".".join(map(str, path)))
+@pytest.mark.parametrize("path", list(key_paths(small())), ids=lambda path: ".".join(map(str, path)))
 def test_an_empty_value_or_a_missing_key_works_or_is_explained(path, change, capsys):
     parent = config = small()
     for key in path[:-1]:
@@ -300,7 +300,7 @@ def test_a_yaml_gives_every_kind_of_concept(capsys):
     assert result.provenance["read"] == expected.provenance["read"]
     arguments["concepts"]["function"] = concept(edit="test_cli.absent")
     assert score(config) == 2
-    assert "Cannot build `TCAVCallback.concepts.function`" in capsys.readouterr().err
+    assert "Cannot import the `edit` 'test_cli.absent'" in capsys.readouterr().err
 
 
 def test_the_command_expands_the_home_folder_and_takes_a_choice_of_weights(tmp_path, monkeypatch, capsys):

@@ -122,3 +122,15 @@ def test_a_snapshot_undoes_every_kind_of_change():
         assert (module.cache, module.load.tolist(), module.meter.total) == (first, [1, 1], 1)
         raise KeyboardInterrupt
     assert module.state() == before
+
+
+def test_a_dict_that_builds_its_entries_on_lookup_keeps_what_it_stores():
+    class Factory(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    model = nn.Linear(1, 1)
+    model.activations = Factory(relu=nn.ReLU)
+    with preserved(model):
+        model.activations["tanh"] = nn.Tanh
+    assert dict.items(model.activations) == {"relu": nn.ReLU}.items()

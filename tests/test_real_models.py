@@ -225,7 +225,7 @@ def test_segmentation_scores_each_class_by_its_mean_logit_over_its_region(how):
         gradient = torch.autograd.grad(means(net[1:](hidden))[:, k].sum(), hidden)[0][present[:, k]].mean(0).flatten()
         others = hidden.detach().flatten(1) @ gradient
         assert rows["effect"][k] == pytest.approx(
-            float((net[0](examples).flatten(1) @ gradient).mean() - others.mean()) / others.std(), rel=1e-2
+            float((net[0](examples).flatten(1) @ gradient).mean() - others.mean()) / others.std().item(), rel=1e-2
         )
     change = (means(net(x + 0.5).softmax(1)) - means(net(x).softmax(1))).detach()
     assert result.to_frame("reliance")["reliance"][3] == pytest.approx(change[:, 0].mean().item(), abs=1e-4)

@@ -67,16 +67,7 @@ def _read(path: str) -> Mapping[str, object]:
         raise TCAVError(f"{path!r} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
         raise TCAVError(f"{path!r} is not a LightningCLI config. It needs `model` and `trainer` sections.")
-    return section("fit", _repaired(config.get("fit", config)))
-
-
-def _repaired(value: object) -> object:
-    """When LightningCLI saves a config, jsonargparse puts a complaint before the import path of a concept's `edit`."""
-    if isinstance(value, dict):
-        return {key: _repaired(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_repaired(entry) for entry in value]
-    return value.removeprefix("Unable to serialize instance ") if isinstance(value, str) else value
+    return section("fit", config.get("fit", config))
 
 
 def _our_entry(trainer: Mapping[str, object], path: str) -> object:

@@ -1,6 +1,7 @@
 """What users say a concept is."""
 
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     Source: TypeAlias = "Concept | Examples"
     Concepts: TypeAlias = Mapping[str, Source] | str | os.PathLike[str] | Sequence[CaptumConcept]
     Column: TypeAlias = int | str | Callable[..., object] | Iterable[object]
+    Edit: TypeAlias = Callable[..., object] | str
     Labels: TypeAlias = int | str | Iterable[object]
 else:  # LightningCLI reads annotations, and builds an object from any `class_path` only where it finds `Any`.
-    Examples = Source = Concepts = Column = Labels = Any
+    Examples = Source = Concepts = Column = Edit = Labels = Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,7 @@ class Concept:
     Args:
         examples: A tensor, array, list of items, Dataset, DataLoader or image folder.
         edit: Takes a batch of the model's main input as the loader gives it, and returns it with the concept
-            added. If it removes the concept, reliance has the opposite sign.
+            added. If it removes the concept, reliance has the opposite sign. In YAML, give its import path.
         column: For each validation example, whether it has the concept, how much, or which kind: a batch's key
             or position, a function of the batch, or a sequence in the validation set's order.
         labels: The class of each of `examples`, as the validation set numbers or names them. By default, the
@@ -62,7 +64,7 @@ class Concept:
 
     examples: Examples | None = None
     _: KW_ONLY
-    edit: Callable[..., object] | None = None
+    edit: Edit | None = None
     column: Column | None = None
     labels: Labels | None = None
     groups: Column | None = None
@@ -77,7 +79,13 @@ def as_concept(source: Source) -> Concept:
     examples = getattr(concept.examples, "data_iter", concept.examples)  # Where Captum keeps them.
     if isinstance(examples, Iterator):
         raise TCAVError(f"A {type(examples).__name__} of examples can be read only once. Wrap it in `list(...)`.")
-    return replace(concept, examples=examples)
+    try:
+        edit = pkgutil.resolve_name(concept.edit) if isinstance(concept.edit, str) else concept.edit
+    except (ImportError, AttributeError, ValueError) as error:
+        raise TCAVError(
+            f"Cannot import the `edit` {concept.edit!r} ({error}). Write it as package.module.name."
+        ) from error
+    return replace(concept, examples=examples, edit=edit)
 
 
 def named_concepts(concepts: Concepts) -> dict[str, Concept]:

@@ -53,7 +53,7 @@ def _held_by(thing: object) -> Iterable[object]:
     if isinstance(thing, dict | list | tuple | deque) and len(thing) > _MAX_ENTRIES:
         return ()
     if isinstance(thing, dict):  # torch files hooks by number. They are meant to see every pass, ours included.
-        return [value for key, value in thing.items() if not (isinstance(key, int) and callable(value))]
+        return [value for key, value in dict.items(thing) if not (isinstance(key, int) and callable(value))]
     if isinstance(thing, list | tuple | deque):
         return thing
     if isinstance(thing, nn.Module):

@@ -48,13 +48,13 @@ class Options:
         layers: Dotted module names. `"lstm:1"` picks the second tensor that a module returns. By default,
             up to three block outputs spread over the depth.
         random: The pool that negatives and random concepts come from, in any form that a concept takes.
-            By default, 500 examples drawn uniformly from the validation set.
+            By default, up to 500 examples drawn uniformly from the validation set.
         targets: Class indices or names, or a mapping from name to index. By default, every class that occurs.
         estimator: `"mean"`, `"ridge"`, `"logistic"`, `"svm"`, or a Captum `Classifier`.
         draws: How often each CAV is refitted against a new draw of negatives.
         pooling: How a layer's output becomes a vector: `"flatten"`, `"spatial_mean"` (channels first),
-            `"token_mean"` (features last) or `"first_token"`. `"auto"` takes the masked mean of padded
-            sequences and flattens everything else.
+            `"token_mean"` (features last) or `"first_token"`. `"auto"` flattens up to 32,768 values,
+            averages larger maps over a coarse grid, and takes the masked mean where sizes vary.
         transform: Preprocessing for image folders. By default, the validation dataset's own.
         head: For a step with several losses, the module whose output to score. By default, the first one
             that reaches a classification loss, or else any loss.
@@ -63,7 +63,7 @@ class Options:
         seed: Fixes the pool, draws and permutations, which stay the same from epoch to epoch.
         test: `"permutation"`, or `"t-test"` for the original paper's procedure, which is not calibrated.
         max_per_class: Score at most this many validation examples of each class, by a seeded draw. `None` scores
-            every example. `"auto"` does too, unless their inputs take over 256 MiB.
+            every example. `"auto"` scores 200 to 10,000 in all, the fewer the larger the model's activations.
         subgroups: A batch's key or position, or a function of the batch, that gives each validation
             example's subgroup. Adds the table `"subgroups"`.
         audit: `True`, or some of `"examples"` and `"interventions"`. Adds the tables of those names.

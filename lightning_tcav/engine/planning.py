@@ -58,7 +58,7 @@ def build_plan(
         try:
             return _plan_for(setting, *_find_reader(setting, record))
         except CallFailedError as error:
-            # The model may be tied to its batch size, as by `x.view(32, -1)`. If that is not it, the first error stands.
+            # The model may be tied to its batch size, as by `x.view(32, -1)`. If not, the first error stands.
             setting = replace(
                 setting, fixed_size=data.batch_size if loaders.collates(data.loader) else len(setting.sample)
             )
@@ -208,7 +208,7 @@ def _task(setting: _Setting, spec: ModelSpec, labels: Tensor) -> Task:
 
 def _editors(options: Options, layout: BatchLayout, batches: Sequence[Batch]) -> dict[str, Editor]:
     seed_with = partial(seed_everything, device=torch.device("cpu"))
-    edits = {name: concept.edit for name, concept in options.named.items() if concept.edit is not None}
+    edits = {name: concept.edit for name, concept in options.named.items() if callable(concept.edit)}
     return {name: Editor.of(repr(name), edit, layout, seed_with, batches) for name, edit in edits.items()}
 
 

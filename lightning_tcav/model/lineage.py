@@ -103,17 +103,25 @@ class StepRecorder(TorchFunctionMode):
     ```
 
     Args:
+        keeps_graph: Whether outputs stay differentiable, at the price of holding every activation.
         stop_at: Ends the step, by raising `StopStep`, before a loss for which this is true.
     """
 
-    def __init__(self, model: nn.Module, batch: Batch, stop_at: Callable[[Meeting], bool] | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        stop_at: Callable[[Meeting], bool] | None = None,
+        keeps_graph: bool = False,
+    ) -> None:
         super().__init__()
         self.meetings: list[Meeting] = []
         self.consumed: set[FieldPath] = set()  # The fields that reached a layer with weights.
         self.ends: dict[str, Origin] = {}  # The layers that no later one reads, with what they gave.
         self.fields = {path: field for path, field in fields_of(batch).items() if isinstance(field, Tensor)}
         self.failure: Exception | None = None
-        self._model, self._stop_at = model, stop_at
+        self._model, self._stop_at, self._keeps_graph = model, stop_at, keeps_graph
+        self._is_noting = False
         self._calls, self._trails = Counter[str](), Counter[Trail]()
         self._origins = WeakIdKeyDictionary()
         for path, field in self.fields.items():
@@ -150,17 +158,29 @@ class StepRecorder(TorchFunctionMode):
 
     def _safely(self, note: Callable[..., None], *args: object) -> None:
         """The step may be the user's real one, which no mistake of ours may interrupt."""
+        if self._is_noting:  # The operation is our own.
+            return
+        self._is_noting = True
         try:
             note(*args)
         except Exception as error:
             self.failure = self.failure or error
+        finally:
+            self._is_noting = False
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        """A tensor's origin must not hold the tensor itself, or none of the step's activations would ever be freed."""
+        return tensor if self._keeps_graph else tensor.detach()
 
     def _note_meeting(self, name: str, operands: list[Tensor], kwargs: Mapping[str, object]) -> None:
         origins = [(tensor, self.origin(tensor)) for tensor in operands]
         if name in LOSSES:  # Labels made from text or through NumPy have no known origin, but have their place.
             outputs, labels = origins[:1], origins[1:2]
         else:
-            outputs, labels = origins, [pair for pair in origins if pair[1].fields and name not in _KEEPS_VALUES]
+            outputs, labels = (
+                origins,
+                [pair for pair in origins if pair[1].fields - self.consumed and name not in _KEEPS_VALUES],
+            )
         output = next((Output(t, o.trail, o.layer) for t, o in outputs if o.trail), None)
         ignored = kwargs.get("ignore_index")
         for tensor, origin in labels:
@@ -197,7 +217,7 @@ class StepRecorder(TorchFunctionMode):
                 trail = replace(trail, occurrence=self._trails[trail] - 1)
             origin = replace(latest, fields=fields, trail=trail, logits=logits)
             if latest.scores and _makes_scores(name, latest.scores.tensor, tensor):
-                origin = replace(origin, scores=Output(tensor, trail, latest.layer))
+                origin = replace(origin, scores=Output(self._stand_in(tensor), trail, latest.layer))
                 self._move_end(origin)
             self._origins[tensor] = origin
 
@@ -218,7 +238,7 @@ class StepRecorder(TorchFunctionMode):
             fields = origin.fields or frozenset().union(*(source.fields for source in inputs))
             layer = plain_name(name) if has_weights else origin.layer
             trail = Trail(name, position, is_first_call=is_first_call)
-            scores = origin.logits or Output(tensor, trail, layer)
+            scores = origin.logits or Output(self._stand_in(tensor), trail, layer)
             origin = Origin(fields, None, None, trail, layer, self._calls.total(), origin.logits, scores)
             self._origins[tensor] = origin
             if has_weights:

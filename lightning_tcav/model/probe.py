@@ -19,7 +19,7 @@ from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
 from lightning_tcav.model.pooling import Layer
 from lightning_tcav.model.readers import Reader
 
-# fp16 holds about 6e-5 to 6e4, so gradients are scaled until their peak is finite and this high. Powers of two are exact.
+# fp16 holds about 6e-5 to 6e4, so gradients are scaled by powers of two until their peak is finite and this high.
 _FP16_PEAK, _FP16_SCALE, _FP16_TRIES = 2.0**-4, 256.0, 6
 Precision = Callable[[], AbstractContextManager[object]]
 Visitor = Callable[[str, Value], Value | None]

@@ -129,7 +129,12 @@ def rehearse(
     model: nn.Module, step: Step, batch: Batch, head: str | None, known: Route | None = None
 ) -> Sighting | None:
     """Record a run of the step that is ours and not the user's, as far as its loss. Call it in `isolated`."""
-    record = StepRecorder(model, batch, stop_at=known.ends_at if known else partial(settles_the_route, head=head))
+    record = StepRecorder(
+        model,
+        batch,
+        stop_at=known.ends_at if known else partial(settles_the_route, head=head),
+        keeps_graph=bool(known and known.segmentation),
+    )
     try:
         with suppress(StopStep), CloneInferenceTensors(), record.recording():
             step(batch)

@@ -83,7 +83,8 @@ def _worth_copying(model: nn.Module, own: Iterable[object], tensors: list[Tensor
 
 def _undo_for(thing: object) -> Undo | None:
     if isinstance(thing, dict):
-        return partial(_refill_dict, thing, dict(thing))
+        # What it stores, since a subclass may make something else of an entry when that is looked up.
+        return partial(_refill_dict, thing, dict(dict.items(thing)))
     if isinstance(thing, list | deque | set):
         return partial(_refill, thing, list(thing))
     if isinstance(thing, np.ndarray) and thing.flags.writeable and thing.nbytes <= _SMALL_BYTES:
@@ -100,7 +101,7 @@ def _undo_for(thing: object) -> Undo | None:
 
 
 def _refill_dict(container: dict[object, object], saved: dict[object, object]) -> None:
-    if len(container) != len(saved) or not all(map(is_, container.values(), saved.values())):
+    if len(container) != len(saved) or not all(map(is_, dict.values(container), saved.values())):
         # Key by key, since a Counter's `update` adds and some dicts forbid `clear`.
         for key in container.keys() - saved.keys():
             del container[key]

@@ -15,7 +15,7 @@ PROJECTED_VALUES = (
 
 
 class GradientStats(TCAVScore):
-    """Per target: the sign counts of `TCAVScore`, sums of sensitivities and gradients, and a histogram along each main CAV."""
+    """Per target: `TCAVScore`'s sign counts, sums of sensitivities and gradients, and each main CAV's histogram."""
 
     total: Tensor
     squares: Tensor

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 
 import torch
 from pytorch_lightning import Trainer
+from torch import Tensor
 
 from lightning_tcav.compat.lightning import final_logging, inherits
+from lightning_tcav.devices import CPU, to_device
 from lightning_tcav.training import tags
 from lightning_tcav.training.interception import Method, intercepting
 from lightning_tcav.training.trainer import callbacks_of
@@ -41,19 +43,19 @@ class Monitors:
         known = {tag: value for tag, value in values.items() if value == value}
         scores = {tag for tag in known if tag.startswith((f"{self._prefix}/", f"{self._prefix}_reliance/"))}
         # No more than these, because `ModelCheckpoint` deep-copies them all.
-        metrics.update(
-            {tag: torch.tensor(known[tag], device=module.device) for tag in scores | (watched & known.keys())}
-        )
+        kept = sorted(scores | watched)
+        # A monitored tag with no value is NaN, which `ModelCheckpoint` ranks last.
+        figures = to_device(torch.tensor([known.get(tag, torch.nan) for tag in kept], device=CPU), module.device)
+        metrics.update(zip(kept, figures.unbind(), strict=True))
         if self._trainer.state.fn != "fit":
-            self._return({tag: known[tag] for tag in sorted(scores)})
+            self._return({tag: metrics[tag] for tag in sorted(scores)})
         for tag in watched - known.keys():
-            metrics[tag] = torch.tensor(torch.nan, device=module.device)  # `ModelCheckpoint` ranks NaN last.
             self._pause_stoppers(tag)
 
     def resume(self) -> None:
         self._paused.close()
 
-    def _return(self, scores: Mapping[str, float]) -> None:
+    def _return(self, scores: Mapping[str, Tensor]) -> None:
         """`validate` and `test` return and print what went through `log`. The loggers get ours from the dashboard."""
         trainer = self._trainer
         # The printed table may hold our names, or an ellipsis for a long one, which the stream's encoding may lack.
