@@ -5,7 +5,6 @@ import contextlib
 import gc
 import io
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -15,60 +14,30 @@ from pathlib import Path
 
 import psutil
 import torch
-from jobs import DEVICE, LAYERS, Classifier, Job, floor, make_job, reference_job, seconds, timed_fit
+from jobs import (
+    AS_CAPTUM,
+    DEVICE,
+    LAYERS,
+    Classifier,
+    Job,
+    Repeated,
+    make_job,
+    peak_gib,
+    reference_job,
+    seconds,
+    timed_fit,
+)
 from planted import ARCHITECTURES, digits
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tcav import TCAVCallback, compare, plots, tcav, tcav_checkpoints, write_report
-from lightning_tcav.engine import memory
-from lightning_tcav.engine.offline import prepare
-from lightning_tcav.engine.options import Options
 from lightning_tcav.reporting import canvas
 
 
 def tabular(concepts: int = 3, scored: int = 5000, classes: int = 4) -> Job:
     net = nn.Sequential(nn.Linear(30, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, classes))
     return make_job(net, (30,), concepts, 500, scored, classes)
-
-
-def models() -> None:
-    """`tcav()` with default layers and statistics, against the plain loop."""
-    import torchvision.models as vision
-    import transformers
-
-    def text() -> Job:
-        class Logits(transformers.DistilBertForSequenceClassification):
-            def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-                return super().forward(input_ids).logits
-
-        job = make_job(Logits(transformers.DistilBertConfig()), (32,), 3, 500, 200, 2)
-        for examples in (*job.concepts.values(), job.pool, job.inputs):
-            examples.data = torch.randint(1, 30_000, examples.shape)
-        return job
-
-    def vit() -> Job:
-        nn.init.normal_((net := vision.vit_b_16()).heads.head.weight)
-        return make_job(net, (3, 224, 224), 1, 50, 40, 4)
-
-    jobs = {
-        "tabular MLP, 5,000 scored": tabular,
-        "tabular MLP, 500,000 scored": lambda: tabular(scored=500_000),
-        "ResNet-50, 150 reference, 60 scored": lambda: make_job(vision.resnet50(), (3, 224, 224), 1, 100, 60, 4),
-        "ViT-B/16, 100 reference, 40 scored": vit,
-        "DistilBERT, 32 tokens": text,
-        "ResNet-18 at 64 px, 50 concepts, 1,000 classes": lambda: make_job(
-            vision.resnet18(), (3, 64, 64), 50, 500, 5000, 1000
-        ),
-    }
-    for name, build in jobs.items():
-        job, found = build(), []
-        job.model.to(DEVICE)
-        size = 1024 if "tabular" in name else 50
-        data = list(zip(job.inputs.split(size), job.labels.split(size), strict=True))
-        ours = seconds(lambda: found.append(tcav(job.model, data, job.concepts, random=job.pool, progress=False)))
-        plain = seconds(lambda: floor(job, found[0].provenance["layers"], size))
-        print(f"{name}: {ours:.2f} s, {ours / plain:.2f}x the floor of {plain:.3f} s", flush=True)
 
 
 def fitting() -> None:
@@ -108,36 +77,6 @@ def fitting() -> None:
             )
 
 
-class Repeated(Dataset):
-    """`size` examples that take the memory of a few."""
-
-    def __init__(self, size: int, shape: tuple[int, ...], classes: int) -> None:
-        self.size, self.classes, self.images = size, classes, torch.randn(997, *shape)
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.images[index % 997], index % self.classes
-
-
-def epoch() -> None:
-    """Added to an epoch of ResNet-18: 50,000 training examples at 224 px on a GPU, 20,000 at 32 px on the CPU."""
-    from torchvision.models import resnet18
-
-    size, shape = (50_000, (3, 224, 224)) if DEVICE.type == "cuda" else (20_000, (3, 32, 32))
-    concepts = {name: torch.randn(50, *shape) + 0.5 for name in "abc"}
-    train, val = (DataLoader(Repeated(count, shape, 10), 128) for count in (size, size // 10))
-    plain = timed_fit(Classifier(resnet18(num_classes=10)), train, val, [], ".", max_epochs=1)
-    print(f"an epoch takes {plain.epochs[0]:.1f} s, of which validation {plain.validations[0]:.2f} s")
-    for options in ({}, {"max_per_class": 50}):
-        # The callback does nothing during training, so only the validations are timed again.
-        module, callbacks = Classifier(resnet18(num_classes=10)), [TCAVCallback(concepts, **options)]
-        watch = timed_fit(module, train, val, callbacks, ".", limit_train_batches=1, max_epochs=4)
-        added = statistics.median(watch.validations[1:]) - plain.validations[0]
-        print(f"TCAVCallback({options}) adds {added:.2f} s, {added / plain.epochs[0]:.1%}")
-
-
 def quickstart() -> None:
     """The quick start with and without the callback, figures included."""
     import quickstart
@@ -156,7 +95,9 @@ def ranks() -> None:
 
 def _ranks(count: str) -> None:
     job = reference_job()
-    callback = TCAVCallback(job.concepts, random=job.pool, layers=[f"net.{layer}" for layer in LAYERS], draws=10)
+    callback = TCAVCallback(
+        job.concepts, random=job.pool, layers=[f"net.{layer}" for layer in LAYERS], draws=10, **AS_CAPTUM
+    )
     train, strategy = DataLoader(TensorDataset(job.inputs[:4], job.labels[:4]), 2), "ddp" if int(count) > 1 else "auto"
     watch = timed_fit(
         Classifier(job.model.train(), False),
@@ -181,22 +122,7 @@ def scaling() -> None:
 
 def _scaling(size: str) -> None:
     data, concepts = DataLoader(Repeated(int(size), (1, 24, 24), 10), 256), {"c": torch.randn(50, 1, 24, 24) + 0.5}
-    print(seconds(lambda: tcav(digits.DigitNet().to(DEVICE), data, concepts, progress=False)), _peak())
-
-
-def large() -> None:
-    """ResNet-50's layer1 with 5,000 concept and pool examples."""
-    from torchvision.models import resnet50
-
-    images = torch.randn(500, 3, 224, 224)
-    concepts = {f"concept {i}": images[8 * i : 8 * i + 90] for i in range(50)}
-    options = Options(concepts=concepts, random=images, layers=["layer1"])
-    prepared = prepare(resnet50().to(DEVICE), DataLoader(TensorDataset(images[:64], torch.arange(64) % 4), 32), options)
-    time = seconds(prepared.score)
-    plan = prepared.plan
-    needed = memory.Job.of(plan, 64).needed_bytes
-    total = torch.cuda.mem_get_info()[1] if DEVICE.type == "cuda" else psutil.virtual_memory().total
-    print(f"{time:.0f} s; formula {needed / 2**30:.1f} GiB, peak {_peak():.1f} of {total / 2**30:.1f} GiB")
+    print(seconds(lambda: tcav(digits.DigitNet().to(DEVICE), data, concepts, progress=False)), peak_gib())
 
 
 def growth() -> None:
@@ -242,19 +168,13 @@ def fronts() -> None:
         print(f"{len(result.to_frame()):,} rows:", ", ".join(f"{name} {time:.2f} s" for name, time in timings.items()))
 
 
-def _peak() -> float:
-    if DEVICE.type == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
 def _child(*arguments: str, **variables: str) -> str:
     command = [sys.executable, str(SCRIPT), *arguments]
     return subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()[-1]
 
 
 SCRIPT = Path(__file__).resolve()
-PARTS = (models, fitting, epoch, quickstart, ranks, scaling, large, growth, fronts)
+PARTS = (fitting, quickstart, ranks, scaling, growth, fronts)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

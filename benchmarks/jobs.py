@@ -1,5 +1,6 @@
 """Synthetic inputs of real sizes, and a timer. Speed does not depend on what the pictures show."""
 
+import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +10,11 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LAYERS = ["layer2", "layer3", "layer4"]
+AS_CAPTUM = {"pooling": "flatten", "max_per_class": None}  # The same work: every value of every example.
 
 
 def now() -> float:
@@ -25,6 +27,30 @@ def seconds(work: Callable[[], Any]) -> float:
     start = now()
     work()
     return now() - start
+
+
+def peak_gib() -> float:
+    """The most memory that this process has held so far, on the GPU if there is one."""
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+class Repeated(Dataset):
+    """`size` different examples that take the memory of a few. With a `vocabulary`, they are tokens."""
+
+    def __init__(self, size: int, shape: tuple[int, ...], classes: int, vocabulary: int = 0) -> None:
+        self.size, self.classes = size, classes
+        self.inputs = torch.randint(1, vocabulary, (53, *shape)) if vocabulary else torch.randn(53, *shape)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        shift, row = divmod(index, len(self.inputs))  # Exact repeats would be counted once.
+        example = self.inputs[row].clone()
+        example.view(-1)[0] = shift + 1 if not example.is_floating_point() else shift / self.size
+        return example, index % self.classes
 
 
 @dataclass

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from captum.concept import TCAV, Classifier, Concept
-from jobs import DEVICE, LAYERS, Job, floor, reference_job, seconds, timed_fit
+from jobs import AS_CAPTUM, DEVICE, LAYERS, Job, floor, reference_job, seconds, timed_fit
 from jobs import Classifier as Module
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -52,7 +52,7 @@ def captum(job: Job, classifier: Classifier | None) -> None:
 
 def second_validation(job: Job, **options: object) -> float:
     layers = [f"net.{layer}" for layer in LAYERS]
-    callback = TCAVCallback(job.concepts, random=job.pool, layers=layers, **{"draws": 10} | options)
+    callback = TCAVCallback(job.concepts, random=job.pool, layers=layers, **{"draws": 10} | AS_CAPTUM | options)
     train = DataLoader(TensorDataset(job.inputs[:2], job.labels[:2]), 2)
     weights = {name: value.clone() for name, value in job.model.state_dict().items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -65,14 +65,14 @@ def second_validation(job: Job, **options: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="of the first three rows; the median is shown")
-    parser.add_argument("--quick", action="store_true", help="only those, without Captum and the variations")
+    parser.add_argument("--quick", action="store_true", help="only those and tuned Captum")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     job = reference_job()
     job.model.to(DEVICE)(job.inputs[:50].to(DEVICE)).sum().backward()  # Warm up.
 
     def ours(**options: object) -> float:
-        options = {"draws": 10, "random": job.pool, "layers": LAYERS, "progress": False} | options
+        options = {"draws": 10, "random": job.pool, "layers": LAYERS, "progress": False} | AS_CAPTUM | options
         return seconds(lambda: tcav(job.model, job.loader(), job.concepts, **options))
 
     runs = [
@@ -80,11 +80,11 @@ def main() -> None:
         ("tcav()", ours),
         ("callback, second validation", lambda: second_validation(job)),
     ] * args.repeats
+    runs += [("Captum, tuned", lambda: seconds(lambda: captum(job, MeanDifference())))]
     if not args.quick:
         runs += [(f"tcav(), {name}", partial(ours, estimator=name)) for name in ("ridge", "logistic", "svm")]
         runs += [
             ("tcav(), 500 draws", partial(ours, draws=500)),
-            ("Captum, tuned", lambda: seconds(lambda: captum(job, MeanDifference()))),
             ("Captum, with our svm", lambda: seconds(lambda: captum(job, CAVClassifier("svm")))),
             ("Captum, defaults", lambda: seconds(lambda: captum(job, None))),
         ]

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
@@ -7,7 +8,7 @@ from test_callback import Untrainable
 from torch import nn
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav
-from lightning_tcav.engine import budget, store
+from lightning_tcav.engine import budget, memory, store
 from lightning_tcav.engine.analyses import scores
 from lightning_tcav.engine.offline import prepare
 from lightning_tcav.engine.options import Options
@@ -16,7 +17,7 @@ from lightning_tcav.engine.options import Options
 def test_a_job_that_cannot_fit_is_refused_before_training(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**26, available=2**26))
     module = Untrainable(nn.Sequential(nn.Linear(8, 200_000), nn.Tanh(), nn.Linear(200_000, 3)))
-    with pytest.raises(TCAVError, match=r"need 0\.1 GiB.*200,000 values each at 'net.0'.*pooling="):
+    with pytest.raises(TCAVError, match=r"need 0\.2 GiB.*200,000 values each at 'net.0'.*pooling="):
         fit(TCAVCallback(concepts()), module=module, num_sanity_val_steps=0)
 
 
@@ -45,3 +46,11 @@ def test_by_default_a_large_validation_is_sampled_evenly_and_a_rare_class_kept_w
     x, y = table(2000, classes=2)
     y[:20] = 2
     assert tcav(mlp(), (x, y), concepts()).to_frame()["n"][:3].tolist() == [140, 140, 20]
+
+
+@pytest.mark.parametrize(("limit", "fits"), [("max\n", True), (f"{2**62}\n", True), (f"{2**26}\n", False)])
+def test_a_containers_limit_counts(limit, fits, monkeypatch, tmp_path):
+    (path := tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(memory, "CGROUP_LIMITS", (path,))
+    with nullcontext() if fits else pytest.raises(TCAVError, match="TCAV would need"):
+        assert not tcav(mlp(), loader(), concepts()).missing
