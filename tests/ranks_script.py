@@ -93,8 +93,8 @@ def ddp(ranks, **settings):
     run = trainer(watcher, use_distributed_sampler=False, **settings)
     run.validate(module, validation(), verbose=False)
     save(run, "repeated", watcher.result)
-    # The ranks share 60 concept, 61 pool and 61 scored examples, after a few passes to set up.
-    assert sum(sizes) <= 182 / run.world_size + 32
+    # The ranks share 60 concept, 61 pool and 61 scored examples. The passes that set up have 8 at most.
+    assert 0 < sum(size for size in sizes if size > 8) <= 182 / run.world_size + 3, sizes
 
     watcher = TCAVCallback(concepts())
     trainer(watcher, **settings).validate(Module(module.net), DataLoader(OnRankZero(run.global_rank), 8), verbose=False)

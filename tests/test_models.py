@@ -308,7 +308,7 @@ def test_tiny_half_precision_gradients_keep_their_signs():
     [
         (nn.Sequential(nn.Linear(8, 8), relu := nn.ReLU(), nn.Linear(8, 3), relu), ["1"], "runs 2 times"),
         (nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3, track_running_stats=False)), ["0"], "mixes the examples"),
-        (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3)), None, "no default"),
+        (nn.Sequential(nn.Linear(8, 3)), None, "no default"),
         (nn.Sequential(nn.Linear(8, 8), nn.Unflatten(1, (2, 4))), ["0"], "one differentiable number"),
         (nn.Sequential(nn.Linear(9, 3)), ["0"], "Calling the model.*forward="),
         (mlp(2), None, "label is 2, but the model has 2 outputs"),

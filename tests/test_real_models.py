@@ -225,7 +225,7 @@ def test_segmentation_scores_each_class_by_its_mean_logit_over_its_region(how):
         gradient = torch.autograd.grad(means(net[1:](hidden))[:, k].sum(), hidden)[0][present[:, k]].mean(0).flatten()
         others = hidden.detach().flatten(1) @ gradient
         assert rows["effect"][k] == pytest.approx(
-            float((net[0](examples).flatten(1) @ gradient).mean() - others.mean()) / others.std().item(), rel=1e-2
+            ((net[0](examples).flatten(1) @ gradient).mean() - others.mean()).item() / others.std().item(), rel=1e-2
         )
     change = (means(net(x + 0.5).softmax(1)) - means(net(x).softmax(1))).detach()
     assert result.to_frame("reliance")["reliance"][3] == pytest.approx(change[:, 0].mean().item(), abs=1e-4)
@@ -413,3 +413,50 @@ def test_a_step_that_tokenises_has_its_mask_found():
         {"z": [text + "z" for text in texts[20:]]},
     )
     assert_same(*(tcav(module, DataLoader(items, size), named) for size in (1, 7)))
+
+
+def test_one_tower_of_several_gets_default_layers():
+    def step(module, batch):
+        return sum(F.cross_entropy(tower(batch[0]), batch[1]) for tower in (module.net, module.second, module.third))
+
+    model = Stepper(step, second=mlp(), third=mlp())
+    for head, tower in ((None, "net"), ("third", "third")):
+        expected = tcav(getattr(model, tower), table(), concepts())
+        assert_same(tcav(model, table(), concepts(), head=head), expected, ignore=["layer"])
+
+
+def test_a_recurrent_layer_with_a_linear_head_still_gets_its_reliance():
+    class Forecaster(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(1, 6, batch_first=True), nn.Linear(6, 1)
+
+        def forward(self, x):
+            return self.head(self.lstm(x[..., None])[0][:, -1])
+
+    model, x = Forecaster(), table()[0]
+    result = tcav(model, (x, x.sum(1)), {"warm": Concept(edit=lambda days: days + 1)})
+    assert result.to_frame()[["layer", "status"]].values.tolist() == [["lstm", "constant gradient"]]
+    expected = (model(x + 1) - model(x)).mean() / model(x).std()
+    assert result.to_frame("reliance")["reliance"].item() == pytest.approx(expected.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, 8, 4])
+def test_a_residual_unet_with_no_loss_in_its_step_and_sliding_windows(window):
+    monai = pytest.importorskip("monai")
+
+    def step(module, batch):
+        if window is None:
+            return module.net(batch[0])
+        return monai.inferers.sliding_window_inference(batch[0], window, 4 if window == 8 else 1, module.net)
+
+    model, named = Stepper(step), {"brighter": Concept(edit=lambda images: images + 0.5)}
+    model.net = monai.networks.nets.UNet(2, 1, 3, (4, 8), (2,), num_res_units=2)
+    data = DataLoader(list(zip(*scans(), strict=True)), 1)
+    expected = tcav(model, data, named, forward=lambda module, batch: module.net(batch[0]))
+    assert expected.provenance["output"]["task"] == "segmentation"
+    if window == 4:  # The first window must not pass for the whole image at a lower resolution.
+        with pytest.raises(TCAVError, match="sliding windows.*forward="):
+            tcav(model, data, named)
+    else:
+        assert_same(tcav(model, data, named), expected, "reliance")

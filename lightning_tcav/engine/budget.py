@@ -24,6 +24,7 @@ class Budget:
     pool: int
     scored: int  # With max_per_class="auto".
     edited: int
+    loader_batch_size: int
     forward_batch_size: int
     backward_batch_size: int  # What fits in the memory that the user's validation step takes.
     grows_with_training: bool
@@ -46,6 +47,7 @@ class Budget:
             _clip(_POOL_VALUES // values, MIN_POOL, MAX_POOL),
             _clip(_SCORED_VALUES // values, MIN_SCORED, MAX_SCORED),
             _clip(_EDITED_BYTES // max(example_bytes, 1), MIN_EDITED, MAX_EDITED),
+            validation_batch_size,
             forward,
             backward,
             grows_with_training=not fixed_size and device.type != "cpu",

@@ -30,7 +30,7 @@ def run_passes(
     A model's pass may be a collective, as under FSDP or with CLIP's gathered features. So all ranks make equally
     many, of equal sizes, and a rank that has run out repeats examples. A failure on one rank stops all.
 
-    If `compute` runs out of memory, all go on with batches of half the size. Returns the size that fitted.
+    If a batch proves too large, all go on with batches of half the size. Returns the size that fitted.
     """
     ranks, layout = plan.runtime.ranks, plan.layout
     waiting = regrouped(plan, chunks, wanted, batch_size)
@@ -45,7 +45,7 @@ def run_passes(
             batch = layout.filled(chunk.batch if chunk else plan.filler, max(size, min(2, batch_size)))
             ids = np.full(layout.size_of(batch), -1)
             ids[: len(chunk.ids) if chunk else 0] = chunk.ids if chunk else ()
-            outcome = _unless_out_of_memory(compute, batch, ids, may_halve=layout.is_divisible and len(ids) > 1)
+            outcome = _unless_too_large(plan, compute, batch, ids)
         if all(ranks.gather(bool(outcome))):
             with ranks.together():
                 keep(outcome.pop(), ids)
@@ -82,10 +82,12 @@ def regrouped(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Chosen, bat
     yield from map(joined, list(unfilled))
 
 
-def _unless_out_of_memory(compute: Callable[[Batch, Rows], T], batch: Batch, ids: Rows, may_halve: bool) -> list[T]:
+def _unless_too_large(plan: EvaluationPlan, compute: Callable[[Batch, Rows], T], batch: Batch, ids: Rows) -> list[T]:
+    """A batch may not fit in memory, or be larger than any that the user's code has had to handle."""
     try:
         return [compute(batch, ids)]
-    except torch.OutOfMemoryError:
-        if not may_halve:
+    except Exception as error:
+        known_to_work = 1 if isinstance(error, torch.OutOfMemoryError) else max(plan.budget.loader_batch_size, 2)
+        if not plan.layout.is_divisible or len(ids) <= known_to_work:
             raise
         return []

@@ -27,10 +27,20 @@ Fields = frozenset[FieldPath]
 _PASS_THROUGH = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Flatten, nn.Identity)
 
 
-def blocks(model: nn.Module) -> list[Site]:
-    """The model cut into its top-level parts, opening up lists and any part that is most of the model."""
-    total = _weighted(model)
+def blocks(model: nn.Module, upstream: Collection[str]) -> list[Site]:
+    """The model cut into its top-level parts, opening up lists and any part that is most of the model.
 
+    Args:
+        upstream: The layers that the output depends on, if known. Other parts, such as another task's tower, do
+            not count towards the model's size.
+    """
+    sites = _cut(model, _weighted(model))
+    used = {module for name, module in model.named_modules(remove_duplicate=False) if plain_name(name) in upstream}
+    unused = {site.module for site in sites if used.isdisjoint(site.module.modules())}
+    return _cut(model, _weighted(model) - sum(map(_weighted, unused))) if used else sites
+
+
+def _cut(model: nn.Module, total: int) -> list[Site]:
     def cut(module: nn.Module, prefix: str) -> Iterator[Site]:
         for name, child in module.named_children():
             if isinstance(child, torch.jit.ScriptModule):
@@ -67,14 +77,18 @@ def choose(
     """Up to three of `layers`, which are in the order that they run, and one more for each input branch left out."""
     sites = [layer.site for layer in layers.values()]
     with probe.trace(batch, sites) as trace:
-        usable = _behind_a_bend(_scored_node(probe, trace), trace.offsets) - _repeats(layers, trace)
+        is_bent = _reached(_scored_node(probe, trace), trace.offsets)
+        usable = {name for name in is_bent if is_bent[name]} - _repeats(layers, trace)
     usable = usable - set(undesirable) or usable
     chosen = _spread_over_depth(sites, usable)
     if not chosen:
         if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
             raise torchscript_error()
+        # As in an LSTM with a linear head. That layer has no score, but it has an effect, and reliance needs neither.
+        chosen = [site for site in sites if site.name in is_bent and _weighted(site.module)][-2:-1]
+    if not chosen:
         raise TCAVError(
-            "Found no layer with a non-linear step, and a gradient, between it and the output, so there is no default. "
+            "Found no hidden layer that the output's gradient reaches, so there is no default. "
             "Name some with `layers=[...]`."
         )
     if len(probe.layout.inputs) > 1:
@@ -136,17 +150,18 @@ def _scored_node(probe: Probe, trace: Trace) -> Node | None:
     return node
 
 
-def _behind_a_bend(output: Node | None, offsets: dict[str, Tensor]) -> set[str]:
-    """The layers with a non-linear step between them and the output. Elsewhere all gradients are equal."""
+def _reached(output: Node | None, offsets: dict[str, Tensor]) -> dict[str, bool]:
+    """The layers that the gradient reaches, and whether by a non-linear step. Without one, all gradients are equal."""
     names = {id(offset): name for name, offset in offsets.items()}
-    found, seen, stack = set(), set(), [(output, False)]
+    found: dict[str, bool] = {}
+    seen, stack = set(), [(output, False)]
     while stack:
         node, bent = state = stack.pop()
         if node is None or state in seen:
             continue
         seen.add(state)
-        if bent and id(getattr(node, "variable", None)) in names:
-            found.add(names[id(node.variable)])  # type: ignore[attr-defined]
+        if name := names.get(id(getattr(node, "variable", None))):
+            found[name] = bent or found.get(name, False)
         bent = bent or not _LINEAR_STEPS.fullmatch(type(node).__name__)
         stack.extend((earlier, bent) for earlier, _ in node.next_functions)
     return found

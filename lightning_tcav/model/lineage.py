@@ -72,7 +72,8 @@ class Origin:
     copy_of: FieldPath | None = None  # The field whose very values it holds.
     classes: Tensor | None = None  # The indices that it is a one-hot coding of.
     trail: Trail | None = None
-    layer: str = ""
+    layer: str = ""  # The last layer with weights before it.
+    layers: frozenset[str] = frozenset()  # All those that it depends on.
     age: int = 0  # How many modules had returned when its trail began.
     logits: Output | None = None  # Set if it is their softmax or sigmoid, or a rising function of that.
     scores: Output | None = None  # What it derives from that looks most like the model's last word.
@@ -119,10 +120,12 @@ class StepRecorder(TorchFunctionMode):
         self.consumed: set[FieldPath] = set()  # The fields that reached a layer with weights.
         self.ends: dict[str, Origin] = {}  # The layers that no later one reads, with what they gave.
         self.fields = {path: field for path, field in fields_of(batch).items() if isinstance(field, Tensor)}
+        self.calls = Counter[str]()  # Of each module.
+        self.layers_before: dict[str, frozenset[str]] = {}  # What each layer's block gave, by `Origin.layers`.
         self.failure: Exception | None = None
         self._model, self._stop_at, self._keeps_graph = model, stop_at, keeps_graph
         self._is_noting = False
-        self._calls, self._trails = Counter[str](), Counter[Trail]()
+        self._trails = Counter[Trail]()
         self._origins = WeakIdKeyDictionary()
         for path, field in self.fields.items():
             self._origins[field] = Origin(frozenset([path]), path)
@@ -209,28 +212,34 @@ class StepRecorder(TorchFunctionMode):
         logits = first.logits if name in _KEEPS_ORDER and len(sources) == 1 else None
         if name in _LINKS and first.trail:
             logits = first.logits or Output(operands[0], first.trail, first.layer, _LINKS[name])
+        layers = latest.layers.union(*(source.layers for source in sources))
         for tensor in results:
             trail = latest.trail
             if name not in TRANSPARENT:
                 trail = replace(trail, steps=(*trail.steps, name), occurrence=0)
                 self._trails[trail] += 1
                 trail = replace(trail, occurrence=self._trails[trail] - 1)
-            origin = replace(latest, fields=fields, trail=trail, logits=logits)
+            origin = replace(latest, fields=fields, trail=trail, layers=layers, logits=logits)
             if latest.scores and _makes_scores(name, latest.scores.tensor, tensor):
                 origin = replace(origin, scores=Output(self._stand_in(tensor), trail, latest.layer))
                 self._move_end(origin)
             self._origins[tensor] = origin
 
     def _module_returned(self, name: str, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        self._calls[name] += 1
-        is_first_call = self._calls[name] == 1
+        self.calls[name] += 1
+        is_first_call = self.calls[name] == 1
         has_weights = next(module.parameters(recurse=False), None) is not None and module is not self._model
         inputs = [self.origin(tensor) for tensor in tensors_of([args, kwargs])]
+        outputs = tensors_of([output])
+        # A layer ends nothing once another reads it, or once a block hands it on only as part of a sum.
+        upstream = frozenset().union(*(origin.layers for origin in inputs)) if has_weights else frozenset()
+        returned = [self.origin(tensor) for tensor in outputs]
+        merged = frozenset().union(*(origin.layers for origin in returned)) - {origin.layer for origin in returned}
+        for layer in upstream | merged:
+            self.ends.pop(layer, None)
         if has_weights:
-            for origin in inputs:
-                self.consumed |= origin.fields
-                self.ends.pop(origin.layer, None)
-        for position, tensor in enumerate(tensors_of([output])):
+            self.consumed.update(*(origin.fields for origin in inputs))
+        for position, tensor in enumerate(outputs):
             origin = self.origin(tensor)
             if not tensor.is_floating_point() or not (has_weights or (origin.trail and is_first_call)):
                 continue
@@ -239,8 +248,9 @@ class StepRecorder(TorchFunctionMode):
             layer = plain_name(name) if has_weights else origin.layer
             trail = Trail(name, position, is_first_call=is_first_call)
             scores = origin.logits or Output(self._stand_in(tensor), trail, layer)
-            origin = Origin(fields, None, None, trail, layer, self._calls.total(), origin.logits, scores)
-            self._origins[tensor] = origin
+            layers = origin.layers | upstream | {layer}
+            origin = Origin(fields, None, None, trail, layer, layers, self.calls.total(), origin.logits, scores)
+            self._origins[tensor], self.layers_before[layer] = origin, layers
             if has_weights:
                 self.ends.setdefault(layer, origin)
             else:

@@ -13,7 +13,7 @@ from lightning_tcav.compat.torch import without_reentrant_checkpointing
 from lightning_tcav.data.fields import Batch, copy_of, map_tensors, plain
 from lightning_tcav.data.layout import BatchLayout, Geometry
 from lightning_tcav.devices import users_default_device
-from lightning_tcav.errors import TCAVError
+from lightning_tcav.errors import ADAPTER_HINT, TCAVError
 from lightning_tcav.model.hooks import Site, Value, data_of, hooked, with_data
 from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
 from lightning_tcav.model.pooling import Layer
@@ -178,6 +178,8 @@ class Probe:
         geometry = self.layout.geometry(filled)
         mask = next((m.bool() for m in (mask, *masks) if isinstance(m, Tensor) and m.ndim == 2), geometry.mask)
         outputs = plain(outputs)
+        if self.layers and len(outputs) != geometry.size:  # Without layers, we are still finding out how to call it.
+            raise TCAVError(f"For {geometry.size} examples the model gave {len(outputs)} rows. {ADAPTER_HINT}")
         return Pass(outputs[:size] if len(outputs) == geometry.size else outputs, geometry._replace(mask=mask))
 
     def _filled(self, batch: Batch) -> Batch:

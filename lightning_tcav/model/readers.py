@@ -40,6 +40,7 @@ class Reading(NamedTuple):
     family: str | None = None
     ignore_index: int | None = None
     segmentation: Segmentation | None = None
+    upstream: frozenset[str] = frozenset()  # The layers with weights that the output depends on, if known.
 
     def held_labels(self, batch: Batch) -> Tensor | None:
         """A copy of the masks that `as_rows` will need, made before the step can change them."""
@@ -102,6 +103,7 @@ class StepReader:
             route.family,
             route.ignore_index,
             route.segmentation,
+            route.upstream,
         )
 
     def outputs(self, batch: Batch) -> ModelOutput:
@@ -173,7 +175,8 @@ class ForwardReader:
         family = "softmax" if logits and logits.link == "softmax" else None
         reading = Reading(_describe(output, path), Roles(record.origin(outputs).fields), path, family=family)
         reading = reading._replace(
-            segmentation=Segmentation.of(outputs, node_at(batch, path) if path else None, family)
+            segmentation=Segmentation.of(outputs, node_at(batch, path) if path else None, family),
+            upstream=record.origin(outputs).layers,
         )
         return cls(model, call, logits.trail if logits else None, reading)
 
@@ -199,6 +202,7 @@ class AdapterReader:
         with StepRecorder(model, batch).recording() as record:
             result = adapter(model, batch)
         logits, path, need_a_pass = _find_logits(result), customary_label_path(batch), False
+        labels = node_at(batch, path) if path else None
         if isinstance(result, Mapping) and "labels" in result:
             labels = result["labels"]
             path = record.origin(labels).copy_of if isinstance(labels, Tensor) else None
@@ -209,14 +213,15 @@ class AdapterReader:
             raise _no_labels()
         output = "what `forward=` returns"
         roles = Roles(record.origin(logits).fields, frozenset([path] if path else []))
-        return cls(
-            model, adapter, Reading(output if need_a_pass else _describe(output, path), roles, path, need_a_pass)
-        )
+        reading = Reading(output if need_a_pass else _describe(output, path), roles, path, need_a_pass)
+        segmentation = Segmentation.of(logits, labels, None)
+        return cls(model, adapter, reading._replace(segmentation=segmentation, upstream=record.origin(logits).layers))
 
     def outputs(self, batch: Batch) -> ModelOutput:
-        result = self.adapter(self.model, batch)
-        mask = result.get("mask") if isinstance(result, Mapping) else None
-        return ModelOutput(as_rows(_find_logits(result)), None if mask is None else mask.bool())
+        held, result = self.reading.held_labels(batch), self.adapter(self.model, batch)
+        extras = result if isinstance(result, Mapping) else {}
+        outputs, mask = self.reading.as_rows(_find_logits(result), extras.get("labels", held)), extras.get("mask")
+        return ModelOutput(outputs, None if mask is None else mask.bool())
 
     def labels(self, batch: Batch) -> object:
         return node_at(self.adapter(self.model, batch), ("labels",))

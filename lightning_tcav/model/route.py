@@ -29,6 +29,7 @@ class Route:
     link: str | None = None  # The softmax or sigmoid that the model ends in.
     ignore_index: int | None = None
     segmentation: Segmentation | None = None
+    upstream: frozenset[str] = frozenset()  # The layers with weights that the output depends on.
 
     def ends_at(self, meeting: Meeting) -> bool:
         """Whether a later run of the step has shown its labels by this operation."""
@@ -74,14 +75,16 @@ def find_route(record: StepRecorder, head: str | None) -> Sighting | None:
     if not meetings and not ends:
         raise TCAVError(f"No output of the step comes from `head` {head!r}. {suggest(head, record.ends)}")
     sighting = _by_known_loss(record, meetings) or _by_own_loss(record, meetings) or _by_last_layer(record, ends)
-    if not sighting.route.trail.is_first_call:
-        raise TCAVError(
-            f"The step calls {sighting.route.layer!r} several times and scores a later call, so there is no one "
-            f"pass to differentiate. {ADAPTER_HINT}"
-        )
     route = sighting.route
+    # Only a loss can show that the first of several calls is the one that counts, and not one window of many.
+    if not route.trail.is_first_call or (route.loss is None and record.calls[route.trail.module] > 1):
+        raise TCAVError(
+            f"The step calls {route.layer!r} several times, as sliding windows and test-time augmentation do, and "
+            f"scores a later call or all of them. TCAV needs one pass to differentiate. {ADAPTER_HINT}"
+        )
     segmentation = Segmentation.of(sighting.outputs, sighting.labels, route.family, route.ignore_index)
-    return sighting._replace(route=replace(route, segmentation=segmentation))
+    upstream = record.layers_before.get(route.layer, frozenset())
+    return sighting._replace(route=replace(route, segmentation=segmentation, upstream=upstream))
 
 
 def settles_the_route(meeting: Meeting, head: str | None) -> bool:

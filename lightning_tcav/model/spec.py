@@ -80,7 +80,8 @@ def inspect_model(model: nn.Module, probe: Probe, batches: tuple[Batch, Batch], 
     small, large = batches
     if probe.layout.mask(small) is None:  # The step may tokenise, and then only the model is handed a mask.
         probe = replace(probe, masked_modules=tuple(filter(_takes_mask, hookable(model).values())))
-    sites = defaults.blocks(model) if request.layer_names is None else find_sites(model, request.layer_names)
+    names = request.layer_names
+    sites = defaults.blocks(model, probe.reader.reading.upstream) if names is None else find_sites(model, names)
     (first, before), (second, after) = _visit(probe, small, sites), _visit(probe, large, sites)
     if len(second.outputs) != (size := probe.layout.size_of(large)):
         shape = tuple(second.outputs.shape)
