@@ -321,7 +321,8 @@ def test_batches_of_graphs():
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_and_a_frame_with_text_are_named_as_the_obstacle():
     scripted = torch.jit.script(mlp())
-    for model, layers in ((scripted, None), (scripted, ["1"]), (nn.Sequential(scripted, nn.Linear(3, 3)), None)):
+    traced = torch.jit.trace(mlp(), table()[0])
+    for model, layers in ((traced, None), (scripted, None), (scripted, ["1"]), (nn.Sequential(scripted, nn.Linear(3, 3)), None)):
         with pytest.raises(TCAVError, match="TorchScript"):
             tcav(model, table(), concepts(), layers=layers)
     with pytest.raises(TCAVError, match=r"'c' is a DataFrame whose columns \['kind'\] are not numbers"):
@@ -456,7 +457,7 @@ def test_a_residual_unet_with_no_loss_in_its_step_and_sliding_windows(window):
     expected = tcav(model, data, named, forward=lambda module, batch: module.net(batch[0]))
     assert expected.provenance["output"]["task"] == "segmentation"
     if window == 4:  # The first window must not pass for the whole image at a lower resolution.
-        with pytest.raises(TCAVError, match="sliding windows.*forward="):
+        with pytest.raises(TCAVError, match=r"sliding windows.*forward="):
             tcav(model, data, named)
     else:
         assert_same(tcav(model, data, named), expected, "reliance")

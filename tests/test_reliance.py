@@ -378,3 +378,13 @@ def test_a_sequence_cannot_follow_a_shuffled_loader_and_ids_are_no_categories():
         fit(TCAVCallback({"c": Concept(column=[True] * 120)}), val=loader(shuffle=True))
     with pytest.raises(TCAVError, match="120 categories"):
         tcav(mlp(), table(), {"c": Concept(column=[f"{i},5" for i in range(120)])})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_validation_set_of_one_or_two_examples_gives_no_verdict(size, outputs):
+    x, y = table(size)[0], torch.ones(size, dtype=torch.long)
+    named = {"edit": Concept(edit=lambda rows: rows + 1), "column": Concept(column=[True] * size), "c": table(30)[0]}
+    result = tcav(mlp(outputs), (x, y), named, audit=True)
+    assert set(result.to_frame()["n"]) == {size}
+    assert set(result.to_frame("reliance").query("concept != 'edit'")["verdict"]) == {"unclear"}

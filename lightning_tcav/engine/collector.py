@@ -155,7 +155,7 @@ class Collector:
             self._store.add(Chunk(batch, np.where(counted, self._counted + counted.cumsum() - 1, -1)))
             self._counted += int(counted.sum())
         if self._store.is_due_for_pruning:
-            own = Lines(**self._ledger.compute())
+            own = Lines(**self._ledger.columns())
             pool, rare, scored, edited, bystanders = self._choose(
                 selection.keys_of(own.hashes.numpy(), plan.options.seed), own
             )
@@ -170,7 +170,7 @@ class Collector:
             ranks.merge(self._ledger.to(plan.runtime.work_device, non_blocking=True))
         if plan.needs_all_outputs:
             ranks.merge(self._outputs)
-        lines, outputs = Lines(**self._ledger.compute()), self._outputs.compute()["outputs"]
+        lines, outputs = Lines(**self._ledger.columns()), self._outputs.columns()["outputs"]
         if not len(lines.hashes):
             raise TCAVError("The validation data is empty. Give it at least one example.")
         task, words = plan.task.settled(lines.labels), dict(ChainMap(*ranks.gather(self._words)))

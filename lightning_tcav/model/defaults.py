@@ -89,7 +89,7 @@ def choose(
     if not chosen:
         raise TCAVError(
             "Found no hidden layer that the output's gradient reaches, so there is no default. "
-            "Name some with `layers=[...]`."
+            "Name some with `layers=[...]` or, if the model is quantised, score it before quantisation."
         )
     if len(probe.layout.inputs) > 1:
         chosen += _other_branches(_inputs_read(model, probe, batch, [s for s in sites if s.name in usable]), chosen)

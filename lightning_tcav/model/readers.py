@@ -14,6 +14,7 @@ from lightning_tcav.compat.torch import uncompiled
 from lightning_tcav.data.fields import Batch, FieldPath, describe, fields_of, node_at
 from lightning_tcav.data.roles import INPUT_KEYS, LABEL_KEYS, Roles, customary_label_path, has_positions
 from lightning_tcav.errors import ADAPTER_HINT, CallFailedError, TCAVError
+from lightning_tcav.model.hooks import torchscript_error
 from lightning_tcav.model.isolation import CloneInferenceTensors
 from lightning_tcav.model.lineage import StepRecorder, StopStep, Trail
 from lightning_tcav.model.replay import run_to
@@ -259,6 +260,8 @@ def _find_logits(result: object) -> Tensor:
 
 
 def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
+    if isinstance(model, torch.jit.ScriptModule):
+        raise torchscript_error()
     forward = uncompiled(model).forward
     if getattr(forward, "__qualname__", "") in (nn.Module.forward.__qualname__, "LightningModule.forward"):
         raise TCAVError(

@@ -33,6 +33,10 @@ class Records(Metric):
             getattr(self, name).append(to_device(values, self.device))
 
     def compute(self) -> dict[str, Tensor]:
+        return self.columns()
+
+    def columns(self) -> dict[str, Tensor]:
+        """On the host. torchmetrics wraps `compute` so that a column with one value loses its shape."""
         return to_host({name: dim_zero_cat(state) for name, state in self.metric_state.items()})
 
 

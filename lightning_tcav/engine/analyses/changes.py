@@ -80,7 +80,7 @@ class EditAnalysis(_OutputRecorder):
     def measurements(self) -> dict[str, Measurement]:
         if not self._context.plan.editors:
             return {}
-        plan, (all_ids, outputs), found = self._context.plan, self._records.compute().values(), {}
+        plan, (all_ids, outputs), found = self._context.plan, self._records.columns().values(), {}
         for version, name in enumerate(plan.editors, 1):
             rows = all_ids[:, version] >= 0
             ids = all_ids[rows, version].numpy()
@@ -106,7 +106,7 @@ class StepAnalysis(_OutputRecorder):
         self._record([scored.ids], [scored.trace.outputs])
 
     def measurements(self) -> dict[str, Measurement]:
-        cavs, task, (all_ids, outputs) = self._context.cavs, self._context.task, self._records.compute().values()
+        cavs, task, (all_ids, outputs) = self._context.cavs, self._context.task, self._records.columns().values()
         ids, before = all_ids[all_ids >= 0].numpy(), outputs[all_ids >= 0]
         halves, groups, found = self._halves(ids), self._context.sample.groups(None)[ids], {}
         shares = (halves / halves.sum(0)).nanmean(1).float()  # Of each example in each target's reliance.

@@ -58,7 +58,7 @@ class ExampleAudit:
         return self._tables
 
     def _examples(self) -> pd.DataFrame:
-        cavs, records = self._context.cavs, self._records.compute()
+        cavs, records = self._context.cavs, self._records.columns()
         counted = (records["target"] >= 0).numpy()
         ids, target, sensitivity, alignment = (values.numpy()[counted] for values in records.values())
         for values in (sensitivity, alignment):
