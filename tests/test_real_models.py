@@ -322,7 +322,12 @@ def test_batches_of_graphs():
 def test_torchscript_and_a_frame_with_text_are_named_as_the_obstacle():
     scripted = torch.jit.script(mlp())
     traced = torch.jit.trace(mlp(), table()[0])
-    for model, layers in ((traced, None), (scripted, None), (scripted, ["1"]), (nn.Sequential(scripted, nn.Linear(3, 3)), None)):
+    for model, layers in (
+        (traced, None),
+        (scripted, None),
+        (scripted, ["1"]),
+        (nn.Sequential(scripted, nn.Linear(3, 3)), None),
+    ):
         with pytest.raises(TCAVError, match="TorchScript"):
             tcav(model, table(), concepts(), layers=layers)
     with pytest.raises(TCAVError, match=r"'c' is a DataFrame whose columns \['kind'\] are not numbers"):
@@ -461,3 +466,11 @@ def test_a_residual_unet_with_no_loss_in_its_step_and_sliding_windows(window):
             tcav(model, data, named)
     else:
         assert_same(tcav(model, data, named), expected, "reliance")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trained_resnets_sound_gradients_are_accepted(seed, real_data):
+    timm = pytest.importorskip("timm")
+    model, images = timm.create_model("resnet18.a1_in1k", pretrained=True), torch.zeros(8, 3, 64, 64)
+    images[..., 16:48, 16:48] = torch.rand(8, 1, 32, 32, generator=torch.Generator().manual_seed(seed))
+    assert tcav(model, (images, torch.arange(8)), {"c": images + 0.2}, draws=1).to_frame()["effect"].notna().all()

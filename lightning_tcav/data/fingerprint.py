@@ -17,6 +17,7 @@ from lightning_tcav.data.layout import BatchLayout
 _FREQUENCIES = (0.6180339887, 0.4142135624, 0.7320508076, 0.2360679775)
 SKETCH_SIZE = len(_FREQUENCIES) + 2
 _NO_DATA = 1e30  # Rasters mark missing pixels with the largest float, which would drown all the others.
+_BLOCK_VALUES = 2**17
 Fingerprint = dict[str, int | float | str | list[float]]
 
 
@@ -27,18 +28,31 @@ def hashes(batch: Batch, layout: BatchLayout) -> Tensor:
         # Other text, such as a file name, is no input.
         if path == layout.main or (isinstance(fields[path], Tensor) and path in layout.axes):
             bits = _values(batch, path, layout).view(torch.int32)
-            total += (bits * _multipliers(bits.shape[1])).sum(1) * (2 * number + 1)
+            total += torch.cat([(rows * _multipliers(rows.shape[1])).sum(1) for rows in _blocks(bits)]) * (
+                2 * number + 1
+            )
     return total
 
 
 def sketches(batch: Batch, layout: BatchLayout) -> Tensor:
     """One row per example, to be summed: 1, the squared scale, and the projections of the main input."""
-    values, main = _values(batch, layout.main, layout), fields_of(batch)[layout.main]
-    values = values.where(values.abs() < _NO_DATA, 0).double()  # In double precision, which TF32 leaves alone.
-    if not (isinstance(main, Tensor) and (main.is_floating_point() or main.dtype == torch.uint8)):
-        values = values.sin()  # Near token ids are not near in meaning.
+    main = fields_of(batch)[layout.main]
+    are_amounts = isinstance(main, Tensor) and (main.is_floating_point() or main.dtype == torch.uint8)
+    return torch.cat([_sketch(rows, are_amounts) for rows in _blocks(_values(batch, layout.main, layout))])
+
+
+def _sketch(values: Tensor, are_amounts: bool) -> Tensor:
+    if values.numel() and not all(abs(end) < _NO_DATA for end in values.aminmax()):
+        values = values.where(values.abs() < _NO_DATA, 0)
+    values = values.double()  # TF32 leaves double precision alone.
+    values = values if are_amounts else values.sin()  # Near token ids are not near in meaning.
     scale = torch.linalg.vector_norm(values, dim=1, keepdim=True).square()
     return torch.cat([torch.ones_like(scale), scale, values @ _chirps(values.shape[1])], dim=1)
+
+
+def _blocks(values: Tensor) -> tuple[Tensor, ...]:
+    """A few rows at a time stay in the cache, which is several times as fast as a whole batch of images."""
+    return values.split(max(_BLOCK_VALUES // max(values.shape[1], 1), 1))
 
 
 def with_labels(rows: Tensor, labels: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.hooks import data_of
 from lightning_tcav.model.probe import Probe, Trace
 
-# Moves, as shares of the activations' size. A small one may drown in rounding and a large one meets too many bends.
-_STEPS = (0.01, 0.04, 0.16)
+# Moves, as shares of the activations' size. A small one may drown in rounding. A large one meets too many bends:
+# at 0.01, a trained ResNet's sound gradients already miss by a tenth.
+_STEPS = (0.01, 0.002, 0.0005, 0.04)
 _TOLERANCE = 0.15
-_TRIES_PER_STEP = 3
+_TRIES_PER_STEP = 6
 
 
 def mixing_layers(probe: Probe, batch: Batch) -> list[str]:
@@ -42,7 +43,7 @@ def check_gradients(probe: Probe, batch: Batch, is_collective: bool) -> None:
             # One close match could be luck, and so the first try must match for every example.
             if not attempt and max(found) <= _TOLERANCE / 3 and not is_collective:
                 return
-    if min(torch.tensor(found).median() for found in errors) > _TOLERANCE:
+    if min(torch.tensor(found).mean() for found in errors) > _TOLERANCE:
         raise TCAVError(
             f"The gradients at {', '.join(map(repr, probe.layers))} do not match how the output really changes. Part "
             "of the model after them passes no gradient, as a quantised or detached block does. Score the model "
