@@ -55,6 +55,7 @@ def write_report(subject: TCAVResult | Sequence[TCAVResult] | Comparison, path: 
         significant=int(scores["significant"].sum()),
         total=len(scores),
         reliance=_reliance(latest),
+        reliance_legend="" if latest.missing else display.reliance_legend(latest.provenance),
         scores=_table(display.readable(display.strongest(scores, MAX_ROWS)), len(scores)),
         figures={name: _png(figure) for name, figure in figures.items()},
         **_audits(latest),

@@ -10,7 +10,6 @@ from lightning_tcav.results.storage import Json, Tables
 from lightning_tcav.stats import status
 
 MAX_ROWS, MAX_VERDICTS = 40, 16
-RELIANCE = "Reliance is the change in the predicted probability of the target when the concept is present."
 LEGEND = "* significant at 0.05, adjusted over the table. The effect gives the size."
 CAUTION = (
     "A score is the share of a class's examples whose output rises along the concept's direction. It counts "
@@ -125,25 +124,32 @@ def leading(reliance: pd.DataFrame, limit: int) -> pd.DataFrame:
     return reliance.loc[kept.sort_values("concept", key=lambda names: names.map(order), kind="stable").index]
 
 
+def reliance_legend(provenance: Json) -> str:
+    is_regression = provenance["output"]["task"] == "regression"
+    what = "output, in its standard deviations," if is_regression else "predicted probability of the target"
+    return f"Reliance is the change in the {what} when the concept is present."
+
+
 def result_text(tables: Tables, provenance: Json) -> str:
-    parts = [f"{text(table)}\n{footer}" for table, footer in _sections(tables)]
+    parts = [f"{text(table)}\n{footer}" for table, footer in _sections(tables, provenance)]
     return "\n".join([heading(provenance), "\n\n".join(parts)]).rstrip()
 
 
 def result_html(tables: Tables, provenance: Json) -> str:
     parts = [
-        f"{table.to_html(index=False, border=0)}<p>{html.escape(footer)}</p>" for table, footer in _sections(tables)
+        f"{table.to_html(index=False, border=0)}<p>{html.escape(footer)}</p>"
+        for table, footer in _sections(tables, provenance)
     ]
     body = f"<p>{html.escape(heading(provenance))}</p>{''.join(parts)}"
     return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # Or a notebook typesets `$x$`.
 
 
-def _sections(tables: Tables) -> Iterator[tuple[pd.DataFrame, str]]:
+def _sections(tables: Tables, provenance: Json) -> Iterator[tuple[pd.DataFrame, str]]:
     scores, reliance = tables["scores"], tables.get("reliance")
     if reliance is not None and len(reliance):
         shown = leading(reliance, MAX_VERDICTS)
         cut = f"The {len(shown)} weightiest of {len(reliance):,} rows; `to_frame('reliance')` has all.\n"
-        yield readable_reliance(shown), cut * (len(shown) < len(reliance)) + RELIANCE
+        yield readable_reliance(shown), cut * (len(shown) < len(reliance)) + reliance_legend(provenance)
     if len(scores):
         yield readable(strongest(scores, MAX_ROWS)), _footer(scores)
 
