@@ -96,6 +96,15 @@ class Residual(nn.Module):
         return x + self.branch(x.detach() if self.cut else x)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_ties_in_a_maximum_do_not_pass_for_a_missing_gradient(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Conv1d(2, 16, 1), nn.ReLU(), nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(16, 2))
+    same_everywhere = torch.randn(40, 2, 1).expand(-1, -1, 12)
+    result = tcav(model, (same_everywhere, torch.arange(40) % 2), {"c": same_everywhere + 1}, layers=["1"])
+    assert result.to_frame()["effect"].notna().all()
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["int8", "detached"])
 def test_a_gradient_that_arrives_only_in_part_is_refused(how):

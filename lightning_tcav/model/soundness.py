@@ -11,6 +11,8 @@ from lightning_tcav.model.probe import Probe, Trace
 # Moves, as shares of the activations' size. A small one may drown in rounding. A large one meets too many bends:
 # at 0.01, a trained ResNet's sound gradients already miss by a tenth.
 _STEPS = (0.01, 0.002, 0.0005, 0.04)
+# Real activations sit right on bends: a maximum ties between repeated words, or between a ReLU's zeros.
+_AWAY_FROM_TIES = 0.1
 _TOLERANCE = 0.15
 _TRIES_PER_STEP = 6
 
@@ -33,15 +35,18 @@ def check_gradients(probe: Probe, batch: Batch, is_collective: bool) -> None:
         is_collective: Whether other ranks make these passes too. Then all must be made, whatever the first show.
     """
     generator = torch.Generator().manual_seed(0)
-    with probe.trace(batch) as start:
+    with probe.trace(batch) as plain:
+        origin = _random_steps(probe, plain, _AWAY_FROM_TIES, generator)
+    with probe.trace(batch, moves=_moves(probe, plain, origin)) as start:
         weights = torch.randn(start.outputs.shape, generator=generator).to(start.outputs.device)
         slopes = probe.gradients(start, weights)
     errors: list[list[float]] = [[] for _ in _STEPS]
     for attempt in range(_TRIES_PER_STEP):
         for step, found in zip(_STEPS, errors, strict=True):
-            found += _errors(probe, batch, start, slopes, weights, step, generator)
-            # One close match could be luck, and so the first try must match for every example.
-            if not attempt and max(found) <= _TOLERANCE / 3 and not is_collective:
+            found += _errors(probe, batch, start, origin, slopes, weights, step, generator)
+            # A smaller move may stay within a quantised block's rounding by luck, so one try of that is not enough.
+            is_enough = step == _STEPS[0] or attempt >= 2
+            if is_enough and max(found) <= _TOLERANCE / 3 and not is_collective:
                 return
     if min(torch.tensor(found).mean() for found in errors) > _TOLERANCE:
         raise TCAVError(
@@ -51,21 +56,31 @@ def check_gradients(probe: Probe, batch: Batch, is_collective: bool) -> None:
         )
 
 
+def _random_steps(probe: Probe, trace: Trace, share: float, generator: torch.Generator) -> dict[str, Tensor]:
+    steps = {}
+    for name, vectors in probe.pool(trace).items():
+        noise = torch.randn(trace.geometry.size, vectors.shape[1], generator=generator).to(vectors)
+        steps[name] = noise * share * vectors.square().mean().sqrt()
+    return steps
+
+
+def _moves(probe: Probe, trace: Trace, steps: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: probe.layers[name].spread(step, trace.values[name], trace.geometry) for name, step in steps.items()}
+
+
 def _errors(
     probe: Probe,
     batch: Batch,
     start: Trace,
+    origin: dict[str, Tensor],
     slopes: dict[str, Tensor],
     weights: Tensor,
     step: float,
     generator: torch.Generator,
 ) -> list[float]:
     """For each example, how far the trapezoid rule misses the change that a random move makes, as a share of it."""
-    size, moves, steps = len(start.outputs), {}, {}
-    for name, vectors in probe.pool(start).items():
-        noise = torch.randn(start.geometry.size, vectors.shape[1], generator=generator).to(vectors)
-        steps[name] = noise * step * vectors.square().mean().sqrt()
-        moves[name] = probe.layers[name].spread(steps[name], start.values[name], start.geometry)
+    size, steps = len(start.outputs), _random_steps(probe, start, step, generator)
+    moves = _moves(probe, start, {name: origin[name] + steps[name] for name in steps})
     with probe.trace(batch, moves=moves) as end:
         ends = probe.gradients(end, weights)
     terms = [((slopes[name] + ends[name]) / 2 * steps[name][:size]).cpu().double() for name in steps]
