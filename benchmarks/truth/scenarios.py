@@ -45,6 +45,9 @@ def scenarios(split: Literal["dev", "report"]) -> list[Scenario]:
             ten("CNN", add=art.haze, rates=(0.5, 0.02), mild=(0.5, 0.07)),
             rare("CNN", add=art.tag, rates=(0.7, 0.03), mild=(0.4, 0.06)),
             four("transformer", add=art.scan_lines, rates=(0.7, 0.08), mild=(0.5, 0.12)),
+            two("CNN", add=art.haze, rates=(0.8, 0.25), mild=(0.6, 0.17), strong=(0.85, 0.07)),
+            two("transformer", add=art.tag, rates=(0.8, 0.2), mild=(0.6, 0.17)),
+            ten("transformer", add=art.ruler, rates=(0.8, 0.05), mild=(0.7, 0.03)),
             table4("table", add=art.sentinel, rates=(0.6, 0.05), mild=(0.5, 0.1)),
             text("text", add=art.greeting, rates=(0.7, 0.1), mild=(0.5, 0.15), strong=(0.75, 0.08)),
         ]

@@ -78,10 +78,6 @@ class Task:
         """The outputs that predictions follow from."""
         return outputs[:, self.width : 2 * self.width] if self.is_segmentation else outputs
 
-    def stepped(self, outputs: Tensor, difference: Tensor) -> Tensor:
-        """`outputs`, moved by the difference between the mean outputs of a concept's examples and of others."""
-        return outputs + (difference.roll(-self.width) if self.is_segmentation else difference)
-
     @property
     def has_one_class_each(self) -> bool:
         return self.kind in ("multiclass", "binary")
@@ -173,20 +169,13 @@ class Task:
             outputs = outputs.softmax(1) if self.kind == "multiclass" else outputs.sigmoid()
         return outputs[:, list(self.classes)]
 
-    def slopes(self, outputs: Tensor, shares: Tensor) -> Tensor:
-        """`(targets, outputs)`: the derivative of each target's mean probability as all examples' outputs move alike.
+    def unlabelled_probabilities(self, outputs: Tensor) -> Tensor:
+        """For examples that have no labels, and so no regions if the task is a segmentation."""
+        return self.probabilities(outputs.roll(-self.width, 1) if self.is_segmentation else outputs)
 
-        Args:
-            shares: `(examples, targets)`: the weights of that mean.
-        """
-        own, probabilities = self.weights(torch.arange(len(self.classes))), self.probabilities(outputs)
-        own = own.roll(2 * self.width, 1) if self.is_segmentation else own
-        if self.kind == "multiclass":
-            weighted = shares * probabilities
-            return own * weighted.sum(0)[:, None] - weighted.T @ outputs.softmax(1)
-        return (
-            own if self.kind == "regression" else own * (shares * probabilities * (1 - probabilities)).sum(0)[:, None]
-        )
+    def per_unit(self, probabilities: Tensor) -> np.ndarray | float:
+        """What to multiply a change by to get a reliance. A regression's is in standard deviations of its output."""
+        return (1 / probabilities.double().std(0)).numpy() if self.kind == "regression" else 1.0
 
     def halves(self, labels: Tensor) -> Tensor:
         """`(examples, 2, targets)`: whether each example is of the target's class, and whether surely of another."""

@@ -9,6 +9,7 @@ from lightning_tcav.stats import status
 
 RELIES, ASSOCIATED, IGNORES, UNCLEAR = "relies", "associated", "ignores", "unclear"
 THRESHOLD = 0.05  # The smallest reliance that matters, in probability.
+_CLEARLY_MORE = 0.1
 LEVEL = 0.05
 # A significant effect of this many standard deviations at a layer is more than a trace.
 ASSOCIATED_EFFECT, CONTRADICTING_EFFECT = 0.5, 1.0
@@ -36,7 +37,9 @@ def judged(measured: pd.DataFrame) -> pd.DataFrame:
             most that a regression's output may differ if the label is not held fixed.
     """
     size, is_examples = measured["reliance"].abs(), measured["evidence"] == "examples"
-    matters = (measured["p_adjusted"] <= LEVEL) & (size >= THRESHOLD)
+    # A narrow interval across the threshold shows a small reliance, but not on which side of it.
+    is_borderline = (2 * size - reach(measured) < THRESHOLD) & (reach(measured) < _CLEARLY_MORE)
+    matters = (measured["p_adjusted"] <= LEVEL) & (size >= THRESHOLD) & ~is_borderline
     is_small = reach(measured) <= THRESHOLD
     is_contradicted = measured["layer_effect"].abs() >= CONTRADICTING_EFFECT
     # Examples can only show what the layers see in them. An edit or a column is measured without the layers.
@@ -56,17 +59,18 @@ def reach(rows: pd.DataFrame) -> pd.Series:
     return np.maximum(rows["reliance_low"].abs(), rows["reliance_high"].abs())
 
 
-_NEEDED = ("reliance", "reliance_high", "evidence", "obstacle")
+_NEEDED = ("reliance", "reliance_high", "n", "evidence", "obstacle")
 
 
-def _what_would_settle(reliance: float, high: float, evidence: str, obstacle: str) -> str:
+def _what_would_settle(reliance: float, high: float, count: int, evidence: str, obstacle: str) -> str:
     if math.isnan(reliance):
         return _OBSTACLES.get(obstacle, f"It could not be measured: {obstacle}.")
     # An interval narrows with the root of the count. Past the threshold it must clear zero, with room to adjust.
     room = THRESHOLD - abs(reliance) if abs(reliance) < THRESHOLD else abs(reliance) / 1.5
     factor = ((high - reliance) / max(room, 1e-9)) ** 2
-    if factor > 20 and high - reliance < THRESHOLD:
-        return f"It is too near the threshold of {THRESHOLD} to tell."
+    if abs(reliance) + high - reliance < _CLEARLY_MORE and (factor > 20 or abs(reliance) >= THRESHOLD):
+        return "It is small in any case, but too near the threshold to tell."
     examples = "examples of it" if evidence in ("examples", "labelled") else "validation examples"
-    times = f"About {max(math.ceil(factor), 2)}" if factor <= 20 else "Over 20"
-    return f"The interval is too wide. {times} times as many {examples} would settle it."
+    more = count * (min(max(factor, 1.2), 20) - 1)
+    scale = 10 ** int(math.log10(max(more, 1)))  # One digit is as much as this estimate is good for.
+    return f"{'About' if factor <= 20 else 'Over'} {math.ceil(more / scale) * scale:,} more {examples} would settle it."

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_tcav.stats.resampling import Array
 
 _TARGETS_AT_ONCE = 64
+_FEWEST_BESIDE_MORE = 5
 
 
 class Estimate(NamedTuple):
@@ -38,13 +39,6 @@ class Estimate(NamedTuple):
     def scaled(self, factor: Array | float) -> "Estimate":
         return Estimate(self.value * factor, self.variance * factor**2, self.freedom)
 
-    def widened(self, variance: Array, freedom: float) -> "Estimate":
-        """With a further, independent source of error. The degrees of freedom are Welch's."""
-        total = self.variance + variance
-        with np.errstate(all="ignore"):
-            joint = total**2 / (self.variance**2 / self.freedom + variance**2 / freedom)
-        return Estimate(self.value, total, np.where(total > 0, joint, self.freedom))
-
 
 def from_changes(change: Tensor, halves: Tensor, group_of: Tensor) -> Estimate:
     """The reliance that examples' own changes in probability show.
@@ -56,7 +50,8 @@ def from_changes(change: Tensor, halves: Tensor, group_of: Tensor) -> Estimate:
     """
     weights, changes = _sums(halves, group_of), _sums(halves * change[:, None], group_of)
     groups, totals = (weights > 0).sum(0), weights.sum(0)
-    is_measured = groups >= 2
+    # The interval of a handful is so wide that it would drown what the other half shows.
+    is_measured = groups >= groups.amax(0).clamp(2, _FEWEST_BESIDE_MORE)
     share = is_measured / is_measured.sum(0)
     means = (changes.sum(0) / totals).where(is_measured, 0)
     influence = ((changes - means * weights) / totals * (groups / (groups - 1)).sqrt()).where(is_measured, 0) * share

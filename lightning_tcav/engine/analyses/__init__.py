@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lightning_tcav.engine.analyses.changes import EditAnalysis, StepAnalysis
+from lightning_tcav.engine.analyses.changes import EditAnalysis
 from lightning_tcav.engine.analyses.comparisons import ComparisonAnalysis
 from lightning_tcav.engine.analyses.examples import ExampleAudit
 from lightning_tcav.engine.analyses.interventions import InterventionAudit
@@ -14,7 +14,7 @@ from lightning_tcav.engine.analyses.scores import MarginAnalysis, ScoreAnalysis,
 def analyses_for(context: Context, scores: ScoreAnalysis) -> list[Analysis]:
     """Those that go with the scores: reliance, and whatever the options ask for."""
     options = context.plan.options
-    measuring = EditAnalysis(context), StepAnalysis(context), ComparisonAnalysis(context)
+    measuring = EditAnalysis(context), ComparisonAnalysis(context)
     has_logits = context.task.name in ("multiclass", "segmentation")  # Other outputs are log-odds already.
     margins = [MarginAnalysis(context)] if has_logits else []
     is_wanted: dict[Callable[[Context], Analysis], bool] = {

@@ -1,4 +1,4 @@
-"""Reliance from comparing examples of one class: by a column, or a concept's examples with the validation set's."""
+"""Reliance from comparing examples that have a concept with others, within each class where the classes are known."""
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from lightning_tcav.stats.reliance import Estimate, concatenated, within_strata
 
 
 class ComparisonAnalysis:
-    """It needs no scored example: the sample already has the outputs for the whole validation set."""
+    """It needs no scored example: the outputs that it compares have been made already."""
 
     objective = None
 
@@ -33,6 +33,30 @@ class ComparisonAnalysis:
         return {}
 
     def measurements(self) -> dict[str, Measurement]:
+        designs = enumerate(self._context.cavs.designs)
+        alone = {design.name: self._across_classes(index) for index, design in designs if design.evidence == "examples"}
+        return alone | self._within_classes()
+
+    def _across_classes(self, index: int) -> Measurement:
+        """The mean prediction on a concept's examples, less that on its negatives.
+
+        Stepping the logits by their mean difference is no better: retraining changes their scale, and so the figure.
+        """
+        cavs, task = self._context.cavs, self._context.task
+        design, values = cavs.designs[index], task.unlabelled_probabilities(cavs.outputs).double()
+        parts = [(1.0, design.contrast)]
+        if design.nuisance:
+            parts.append((-cavs.layers[self._context.plan.spec.deepest].nuisance_share(index), design.nuisance))
+        value, variance = np.zeros((2, len(task.names)))
+        for factor, contrast in parts:
+            own = values[contrast.fits.rows]
+            value += factor * (2 * contrast.fits.weights[0].double() @ own).numpy()
+            variance += factor**2 * contrast.variance(contrast.unit_means(own.T)).numpy()
+        estimate = Estimate(value, variance, np.full(len(value), design.contrast.freedom))
+        pool = values[cavs.layout.pool.start : cavs.layout.pool.stop]
+        return Measurement(estimate.scaled(task.per_unit(pool)), design.contrast.size)
+
+    def _within_classes(self) -> dict[str, Measurement]:
         plan, sample, task = self._context.plan, self._context.sample, self._context.task
         if not plan.needs_all_outputs:
             return {}
