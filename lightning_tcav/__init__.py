@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_tcav.functional import tcav as tcav
     from lightning_tcav.reporting.report import write_report as write_report
     from lightning_tcav.results.comparison import compare as compare
+    from lightning_tcav.results.findings import Finding as Finding
     from lightning_tcav.results.result import TCAVResult as TCAVResult
     from lightning_tcav.stats.metric import TCAVScore as TCAVScore
 
@@ -21,6 +22,7 @@ __version__ = VERSION
 # Imported on first use, so that comparing two stored results never waits for torch.
 _HOMES = {
     "Concept": "data.concept",
+    "Finding": "results.findings",
     "TCAVCallback": "callback",
     "TCAVError": "errors",
     "TCAVResult": "results.result",

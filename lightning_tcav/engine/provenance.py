@@ -62,7 +62,7 @@ def _concept(context: Context, design: ConceptDesign) -> dict[str, object]:
             known = np.isfinite(amounts.values)
             weighted = sample.lines.sketches[known].clone()
             weighted[:, 2:] *= torch.tensor(amounts.values[known])[:, None]
-            record["column"] = fingerprint(weighted.sum(0))
+            record |= {"column": fingerprint(weighted.sum(0)), "is_amount": not amounts.is_presence}
     if design.nuisance:
         record["nuisance"] = concept.nuisance
     return record

@@ -1,65 +1,14 @@
-"""Tables for people to read, in a terminal or a notebook."""
+"""A result for people to read in a terminal or a notebook: the findings, their evidence, and what to do next."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import pandas as pd
+from lightning_tcav.results import findings, names, tables
+from lightning_tcav.results.findings import Finding
+from lightning_tcav.results.storage import Json, Measured
 
-from lightning_tcav.results import verdicts
-from lightning_tcav.results.storage import Json, Tables
-from lightning_tcav.stats import status
-
-MAX_ROWS, MAX_VERDICTS = 40, 16
-LEGEND = "* significant at 0.05, adjusted over the table. The effect gives the size."
-CAUTION = (
-    "A score is the share of a class's examples whose output rises along the concept's direction. It counts "
-    "signs: it is not a size, and not proof of cause. The effect is the size, in standard deviations of the pool."
-)
-
-
-def number(value: float, form: str = ".2f") -> str:
-    return "-" if value != value else format(value, form)
-
-
-def interval(low: float, high: float) -> str:
-    return "" if low != low else f"[{low:.2f}, {high:.2f}]"
-
-
-def readable(scores: pd.DataFrame) -> pd.DataFrame:
-    """The chief columns of a scores table, as text."""
-    keys = [key for key in ("concept", "layer", "target", "subgroup", "n") if key in scores]
-    rows = [
-        {
-            **{key: str(row[key]) for key in keys},
-            "score": number(row["score"]),
-            "95% interval": interval(row["score_low"], row["score_high"]),
-            "random": number(row["random_score"]),
-            "effect": number(row["effect"], "+.2f"),
-            "accuracy": number(row["cav_accuracy"]),
-            "p adjusted": number(row["p_adjusted"], ".3f") + (" *" if row["significant"] else "  "),
-            "note": _note(row),
-        }
-        for row in scores.to_dict("records")
-    ]
-    return pd.DataFrame(rows)
-
-
-def strongest(scores: pd.DataFrame, limit: int) -> pd.DataFrame:
-    """At most `limit` rows in their own order, keeping the significant ones and the largest effects."""
-    ranked = scores.assign(size=scores["effect"].abs()).sort_values(["significant", "size"], ascending=False)
-    return scores.loc[ranked.index[:limit].sort_values()]
-
-
-def text(frame: pd.DataFrame) -> str:
-    """A frame of strings in aligned columns, with control characters made visible."""
-    names = ("concept", "layer", "target", "subgroup", "note", "verdict", "evidence", "checkpoint")
-    columns = []
-    for name in frame.columns:
-        cells = [name, *(cell if cell.isprintable() else repr(cell) for cell in map(str, frame[name]))]
-        width = max(map(len, cells))
-        if any(cells[1:]):
-            columns.append([cell.ljust(width) if name in names else cell.rjust(width) for cell in cells])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+COLUMNS, LINES = 80, 23  # A screen, less the prompt.
+_NAME_WIDTH, _MOST_FINDINGS, _NOTEBOOK_ROWS = 32, 8, 40
 
 
 def heading(provenance: Json) -> str:
@@ -69,12 +18,7 @@ def heading(provenance: Json) -> str:
         where = f" in {stage}(){where if step else ''}"
     if "weights" in provenance:
         where += f" of {provenance['weights']!r}"
-    if "error" in provenance:
-        return f"TCAV result{where} is missing: {provenance['error']}"
-    return (
-        f"TCAV{where}: {provenance['output']['task']} output, {provenance['estimator']} CAVs, "
-        f"{provenance['draws']} draws, {provenance['test']}{' test' * (provenance['test'] == 'permutation')}"
-    )
+    return f"TCAV result{where} is missing: {provenance['error']}" if "error" in provenance else f"TCAV{where}"
 
 
 def facts(provenance: Json) -> dict[str, str]:
@@ -99,68 +43,74 @@ def facts(provenance: Json) -> dict[str, str]:
     }
 
 
-def readable_reliance(rows: pd.DataFrame) -> pd.DataFrame:
-    """The chief columns of a reliance table, as text."""
-    return pd.DataFrame(
-        {
-            **{key: str(row[key]) for key in ("concept", "target", "evidence", "n")},
-            "reliance": number(row["reliance"], "+.2f"),
-            "95% interval": interval(row["reliance_low"], row["reliance_high"]),
-            "flips": number(row["flips"], ".0%"),
-            "verdict": row["verdict"],
-            "note": row["reason"],
-        }
-        for row in rows.to_dict("records")
-    )
+def screen(history: Sequence[Measured]) -> str:
+    """The last result on one screen, with as many findings as fit."""
+    latest = history[-1]
+    if "error" in latest.provenance:
+        return heading(latest.provenance)
+    if not (found := findings.findings(history, _NAME_WIDTH)):  # Format version 1 has scores alone.
+        shown = tables.strongest_scores(latest.tables["scores"], LINES - 4)
+        return "\n".join([tables.text(tables.scores(shown), _NAME_WIDTH // 2), "", *_wrap(_where_next(latest))])
+    for count in range(min(len(found), _MOST_FINDINGS), 0, -1):
+        lines = list(_screen_lines(latest, found[:count], found[count:]))
+        if len(lines) <= LINES:
+            break
+    return "\n".join(lines)
 
 
-def leading(reliance: pd.DataFrame, limit: int) -> pd.DataFrame:
-    """At most `limit` rows: every concept's weightiest, then the next weightiest, in the order of the concepts."""
-    weight = reliance["verdict"].map({verdicts.RELIES: 3, verdicts.ASSOCIATED: 2, verdicts.UNCLEAR: 1}).fillna(0)
-    ranked = reliance.assign(weight=weight, size=reliance["reliance"].abs())
-    ranked = ranked.sort_values(["weight", "size"], ascending=False)
-    kept = ranked.loc[ranked.groupby("concept").cumcount().sort_values(kind="stable").index[:limit]]
-    order = {name: place for place, name in enumerate(reliance["concept"].unique())}
-    return reliance.loc[kept.sort_values("concept", key=lambda names: names.map(order), kind="stable").index]
+def closing_words(history: Sequence[Measured]) -> str:
+    """The findings alone, for the end of a run."""
+    latest = history[-1].provenance
+    if "error" in latest:
+        return heading(latest)
+    found = findings.findings(history, _NAME_WIDTH)
+    return "\n".join([f"{heading(latest)} found:", *_statements(found[:_MOST_FINDINGS], found[_MOST_FINDINGS:])])
 
 
-def reliance_legend(provenance: Json) -> str:
-    is_regression = provenance["output"]["task"] == "regression"
-    what = "output, in its standard deviations," if is_regression else "predicted probability of the target"
-    return f"Reliance is the change in the {what} when the concept is present."
+def notebook(result: Measured) -> str:
+    found, scores = findings.findings([result], _NAME_WIDTH), result.tables["scores"]
+    shown, parts = found[:_MOST_FINDINGS], []
 
+    def paragraphs(*texts: str) -> str:
+        return "".join(f"<p>{html.escape(text)}</p>" for text in texts if text)
 
-def result_text(tables: Tables, provenance: Json) -> str:
-    parts = [f"{text(table)}\n{footer}" for table, footer in _sections(tables, provenance)]
-    return "\n".join([heading(provenance), "\n\n".join(parts)]).rstrip()
-
-
-def result_html(tables: Tables, provenance: Json) -> str:
-    parts = [
-        f"{table.to_html(index=False, border=0)}<p>{html.escape(footer)}</p>"
-        for table, footer in _sections(tables, provenance)
-    ]
-    body = f"<p>{html.escape(heading(provenance))}</p>{''.join(parts)}"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'  # Or a notebook typesets `$x$`.
-
-
-def _sections(tables: Tables, provenance: Json) -> Iterator[tuple[pd.DataFrame, str]]:
-    scores, reliance = tables["scores"], tables.get("reliance")
-    if reliance is not None and len(reliance):
-        shown = leading(reliance, MAX_VERDICTS)
-        cut = f"The {len(shown)} weightiest of {len(reliance):,} rows; `to_frame('reliance')` has all.\n"
-        yield readable_reliance(shown), cut * (len(shown) < len(reliance)) + reliance_legend(provenance)
+    if found:
+        parts.append(paragraphs(*map(str, shown), findings.remainder(found[_MOST_FINDINGS:])))
+        parts.append(tables.evidence(result, shown).to_html(index=False, border=0))
+        parts.append(paragraphs(tables.reliance_legend(result.provenance), _advice(shown)))
     if len(scores):
-        yield readable(strongest(scores, MAX_ROWS)), _footer(scores)
+        strongest = tables.scores(tables.strongest_scores(scores, _NOTEBOOK_ROWS))
+        parts.append(f"<details><summary>TCAV scores: the {len(strongest)} strongest of {len(scores):,}</summary>")
+        parts += [strongest.to_html(index=False, border=0), paragraphs(tables.SCORE_LEGEND), "</details>"]
+    parts.append(paragraphs(heading(result.provenance) if "error" in result.provenance else _where_next(result)))
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'  # Or a notebook typesets `$x$`.
 
 
-def _footer(scores: pd.DataFrame) -> str:
-    cut = f"The {MAX_ROWS} strongest of {len(scores):,} rows; `to_frame()` has all.\n"
-    return cut * (len(scores) > MAX_ROWS) + LEGEND
+def _screen_lines(result: Measured, shown: Sequence[Finding], left_out: Sequence[Finding]) -> Iterator[str]:
+    yield from _statements(shown, left_out)
+    yield from ["", *tables.text(tables.evidence(result, shown), 12).splitlines()]
+    yield from [*_wrap(tables.reliance_legend(result.provenance)), ""]
+    yield from _wrap(_advice(shown))
+    yield from _wrap(_where_next(result))
 
 
-def _note(row: Json) -> str:
-    notes = [] if row["status"] == status.OK else [row["status"]]
-    if row["status"] in (status.CONFLICT, status.CONSTANT_GRADIENT) and not row["learnable"]:
-        notes.append(status.NOT_LEARNABLE)
-    return ", ".join(notes)
+def _statements(shown: Sequence[Finding], left_out: Sequence[Finding]) -> Iterator[str]:
+    for text in (*map(str, shown), findings.remainder(left_out)):
+        yield from ("  " * bool(number) + line for number, line in enumerate(_wrap(text, COLUMNS - 2)))
+
+
+def _advice(shown: Sequence[Finding]) -> str:
+    """That of the strongest finding that has any."""
+    first = next((finding for finding in shown if finding.advice), None)
+    return f"Next, for {names.shortened([first.concept], _NAME_WIDTH)[first.concept]}: {first.advice}" if first else ""
+
+
+def _where_next(result: Measured) -> str:
+    places = [f"to_frame() has all {len(result.tables['scores']):,} TCAV scores"]
+    if "reliance" in result.tables:
+        places.append(f"to_frame('reliance') all {len(result.tables['reliance']):,} verdicts")
+    return f"{heading(result.provenance)}: {', and '.join(places)}."
+
+
+def _wrap(text: str, limit: int = COLUMNS) -> list[str]:
+    return names.wrapped(text, limit) if text else []

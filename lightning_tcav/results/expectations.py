@@ -1,12 +1,14 @@
 """Holding one result against what is expected of the model. The assertions and the command share these rules."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
 
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.results import display, verdicts
+from lightning_tcav.results import findings, tables, verdicts
 from lightning_tcav.results.result import TCAVResult
+from lightning_tcav.results.storage import Json
 
 _SHOWN = 12
 
@@ -14,9 +16,14 @@ _SHOWN = 12
 class Failure(NamedTuple):
     reason: str
     rows: pd.DataFrame
+    provenance: Json
 
     def __str__(self) -> str:
-        return f"{self.reason}\n{display.text(display.readable_reliance(display.leading(self.rows, _SHOWN)))}"
+        shown = findings.ranked(self.rows).head(_SHOWN)
+        table = tables.text(tables.reliance(shown, self.provenance))
+        more = [f"And {len(self.rows) - _SHOWN:,} more rows."] * (len(self.rows) > _SHOWN)
+        doubts = [reason for reason in shown["reason"].head(1) if reason not in self.reason]
+        return "\n".join([self.reason, table, *more, *doubts, tables.reliance_legend(self.provenance)])
 
 
 def lacks_reliance(
@@ -36,24 +43,24 @@ def lacks_reliance(
             " The output responds to its examples, but perhaps to the class they come from. Give `labels`, a `column` "
             "or an `edit`, or pass accept_associated=True."
         )
-    return Failure(reason, rows)
+    return Failure(reason, rows, result.provenance)
 
 
 def may_rely(result: TCAVResult, concept: str, target: int | str | None, max_reliance: float) -> Failure | None:
-    rows = _rows(result, concept, target)
+    rows, failure = _rows(result, concept, target), partial(Failure, provenance=result.provenance)
     beyond = ~(verdicts.reach(rows) <= max_reliance)
     responds = rows["verdict"] == verdicts.ASSOCIATED
     # Unless the user allows more than the threshold, a verdict of reliance stands whatever the interval's ends.
     found = (rows["verdict"] == verdicts.RELIES) & (beyond | (max_reliance <= verdicts.THRESHOLD))
     if found.any():
-        return Failure(f"The model relies on {concept!r}.", rows[found])
+        return failure(f"The model relies on {concept!r}.", rows[found])
     if responds.any():
-        return Failure(f"The model responds to the examples of {concept!r}.", rows[responds])
+        return failure(f"The model responds to the examples of {concept!r}.", rows[responds])
     doubted = beyond | rows["reason"].isin(verdicts.DOUBTS)
     if doubted.any():
-        return Failure(f"Cannot rule out a reliance on {concept!r} beyond {max_reliance}.", rows[doubted])
+        return failure(f"Cannot rule out a reliance on {concept!r} beyond {max_reliance}.", rows[doubted])
     if not rows["visible"].all():
-        return Failure(f"Cannot rule out a reliance on {concept!r}. {verdicts.INVISIBLE}", rows[~rows["visible"]])
+        return failure(f"Cannot rule out a reliance on {concept!r}. {verdicts.INVISIBLE}", rows[~rows["visible"]])
     return None
 
 

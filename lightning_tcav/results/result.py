@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.results import display, storage, verdicts
+from lightning_tcav.results.findings import Finding, findings
 from lightning_tcav.results.storage import Json
 
 if TYPE_CHECKING:
@@ -88,6 +89,11 @@ class TCAVResult:
         """`"fit"`, `"validate"` or `"test"`: the Trainer's method that measured it, if one did."""
         return self.provenance.get("stage")
 
+    @property
+    def findings(self) -> list[Finding]:
+        """The answer for each concept in plain words, strongest first. Printing a result shows the first few."""
+        return findings([self])
+
     def to_frame(self, table: str = "scores") -> pd.DataFrame:
         """A row per concept, layer and target, or another of the result's tables.
 
@@ -137,13 +143,13 @@ class TCAVResult:
         return TCAVResult({k: v for k, v in self.tables.items() if k not in ("examples", "extremes")}, self.provenance)
 
     def __repr__(self) -> str:
-        return display.result_text(self.tables, self.provenance)
+        return display.screen([self])
 
     def _repr_html_(self) -> str:
-        return display.result_html(self.tables, self.provenance)
+        return display.notebook(self)
 
 
-History = TCAVResult | list[TCAVResult] | tuple[TCAVResult, ...]
+History = TCAVResult | Sequence[TCAVResult]
 Stored = TCAVResult | str | os.PathLike[str]
 
 
@@ -153,21 +159,32 @@ def as_result(result: Stored) -> TCAVResult:
     return result if isinstance(result, TCAVResult) else TCAVResult.load(result)
 
 
-def history_frame(history: History) -> pd.DataFrame:
-    """All the scores of a history in one frame, with each result's `position` and `step` (or position again).
+def as_history(history: History) -> list[TCAVResult]:
+    return [history] if isinstance(history, TCAVResult) else list(history)
+
+
+def history_frame(history: History, table: str = "scores") -> pd.DataFrame:
+    """One table of a whole history, with each result's `position`, and its `time` in the unit `attrs["time"]`.
 
     A curve shows one stage: training if the history has any, or else that of the latest result.
     """
-    results = [history] if isinstance(history, TCAVResult) else history
+    results = as_history(history)
     stages = [result.stage or "fit" for result in results if not result.missing]
     shown = {"fit"} if "fit" in stages else set(stages[-1:])
     kept = {position: result for position, result in enumerate(results) if (result.stage or "fit") in shown}
-    known = all(result.step is not None for result in kept.values())
-    frames = [
-        result.tables["scores"].assign(position=position, step=result.step if known else position)
-        for position, result in kept.items()
-        if not result.missing
-    ]
-    if not frames:
-        raise TCAVError("There is no measured result to show. Run a validation first.")
-    return pd.concat(frames, ignore_index=True)
+    kept = {position: result for position, result in kept.items() if not result.missing and table in result.tables}
+    if not kept:
+        older = f" A result that {FROM_FIRST_RELEASE[:-1]} cannot show it." * bool(stages)
+        raise TCAVError(f"There is no measured result to show. Run a validation first.{older}")
+    clocks = {unit: [result.provenance.get(unit) for result in kept.values()] for unit in ("epoch", "step")}
+    # The first that tells all the results apart. There may be several validations in an epoch.
+    unit = next((unit for unit, times in clocks.items() if len(set(times) - {None}) == len(kept)), "result")
+    frame = pd.concat(
+        [
+            result.tables[table].assign(position=position, time=time)
+            for (position, result), time in zip(kept.items(), clocks.get(unit, kept), strict=True)
+        ],
+        ignore_index=True,
+    )
+    frame.attrs["time"] = unit
+    return frame

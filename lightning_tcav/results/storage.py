@@ -8,7 +8,7 @@ import uuid
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,16 @@ _PROVENANCE = {
 Json = Mapping[str, Any]  # A provenance or a row as it is stored. Its keys depend on the format version.
 Tables = Mapping[str, pd.DataFrame]
 FilePath = str | os.PathLike[str]
+
+
+class Measured(Protocol):
+    """What is stored of a result."""
+
+    @property
+    def tables(self) -> Tables: ...
+
+    @property
+    def provenance(self) -> Json: ...
 
 
 def dumps(tables: Tables, provenance: Json) -> str:
