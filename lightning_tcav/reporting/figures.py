@@ -1,156 +1,149 @@
-"""Matplotlib figures of a result or a history. They use no pyplot state, so any thread may draw them."""
+"""Matplotlib figures of the TCAV scores. They use no pyplot state, so any thread may draw them."""
 
-import base64
-import io
 from itertools import product
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from lightning_tcav.errors import TCAVError, suggest
-from lightning_tcav.reporting.canvas import COLOURS, grid, label, legend
-from lightning_tcav.results.result import History, TCAVResult, history_frame
+from lightning_tcav.reporting.canvas import CARD, COLOURS, blank, class_styles, grid, label, labels, legend
+from lightning_tcav.reporting.cards import (
+    EFFECT_RANGE,
+    HIGHLIGHTS,
+    card_title,
+    check_known,
+    latest,
+    score_curves,
+    strongest,
+)
+from lightning_tcav.results import names
+from lightning_tcav.results.result import History, TCAVResult, as_history, history_frame
 
 MAX_CONCEPTS, MAX_LAYERS, MAX_TARGETS = 6, 4, 20
-_HIGHLIGHTS = 3
-_EFFECT_RANGE = 3.0
+_SCALES = {"effect": (-EFFECT_RANGE, 0, EFFECT_RANGE), "score": (0, 0.5, 1)}
+Shown = dict[str, list[int | str]]  # The concepts, layers and targets that a figure has room for.
 
 
 def plot_scores(history: History) -> Figure:
     """Score curves with their 95% intervals and the random baseline, for each concept and layer.
 
-    Each concept's three targets with the largest effects are in colour.
+    Each concept's three classes with the largest effects are in colour.
     """
     frame = history_frame(history)
-    latest = _latest(frame)
-    concepts, layers = _strongest(latest, "concept", MAX_CONCEPTS), list(latest["layer"].unique())[:MAX_LAYERS]
-    title = _title("Score, 95% interval and random baseline (dashed)", latest)
-    figure, axes = grid(len(concepts), len(layers), title)
-    for concept, row in zip(concepts, axes, strict=True):
+    now = latest(frame)
+    shown = _choose(now, concept=MAX_CONCEPTS, layer=MAX_LAYERS)
+    styles = class_styles(now["target"].tolist(), as_history(history)[now["position"].iat[0]].provenance)
+    title = _title("TCAV score, with its 95% interval", now, shown)
+    figure, axes = grid(len(shown["concept"]), len(shown["layer"]), title, right=3)
+    for concept, row in zip(shown["concept"], axes, strict=True):
         own = frame[frame["concept"] == concept]
-        for layer, ax in zip(layers, row, strict=True):
-            _curves(ax, own, layer, "score")
-            _name_panel(ax, concept, layer)
+        for layer, ax in zip(shown["layer"], row, strict=True):
+            score_curves(ax, own[own["layer"] == layer], "score", strongest(latest(own), "target", HIGHLIGHTS), styles)
+            _name_panel(ax, concept, layer, shown)
         row[0].set_ylabel("score")
         legend(row[-1], row)
     for ax in axes[-1]:
-        ax.set_xlabel("step")
+        ax.set_xlabel(frame.attrs["time"])
     return figure
 
 
-def plot_trend(history: History, concept: str, layer: str) -> Figure:
-    """One concept's score and effect at one layer, small enough to read in a dashboard's card."""
-    frame = history_frame(history)
-    for key, name in (("concept", concept), ("layer", layer)):
-        _check_known(frame, key, name)
-    return _trend(frame, concept, layer)
-
-
-def trend_cards(history: list[TCAVResult]) -> dict[tuple[str, str], Figure]:
-    """`plot_trend` for a dashboard: the first few concepts and layers, so that they are the same at every step."""
-    frame, latest = history_frame(history), history[-1].provenance
-    concepts, layers = list(latest["concepts"])[:MAX_CONCEPTS], latest["layers"][:MAX_LAYERS]
-    return {(concept, layer): _trend(frame, concept, layer) for concept in concepts for layer in layers}
-
-
-def plot_heatmap(result: TCAVResult, layer: str | None = None) -> Figure:
-    """Concepts by classes, coloured by effect and labelled with the score. A star marks significance.
+def plot_heatmap(
+    result: TCAVResult, layer: str | None = None, measure: Literal["effect", "score"] = "effect"
+) -> Figure:
+    """Concepts by classes. A cell's number and colour show the same figure, and a star marks significance.
 
     Args:
         layer: Show only this layer, in place of a panel for each.
+        measure: `"effect"`, which is a size, or the TCAV `"score"`.
     """
+    if measure not in _SCALES:
+        raise TCAVError(f"Unknown `measure` {measure!r}. {suggest(measure, _SCALES)}")
     frame = history_frame(result)
-    layers = list(frame["layer"].unique())
     if layer is not None:
-        _check_known(frame, "layer", layer)
-    layers = layers[:MAX_LAYERS] if layer is None else [layer]
-    frame = frame[frame["layer"].isin(layers)]
-    concepts, targets = _strongest(frame, "concept", MAX_TARGETS), _strongest(frame, "target", MAX_TARGETS)
-    shown = f" ({len(targets)} strongest classes)" * (frame["target"].nunique() > len(targets))
-    slanted = max(len(str(target)) for target in targets) > 5
+        check_known(frame, "layer", layer)
+        frame = frame[frame["layer"] == layer]
+    shown = _choose(frame, concept=MAX_TARGETS, layer=MAX_LAYERS, target=MAX_TARGETS)
+    concepts, targets = labels(shown["concept"]), labels(shown["target"])
+    longest = max(map(names.width, targets.values()))
     figure, axes = grid(
-        len(layers),
+        len(shown["layer"]),
         1,
-        f"Scores, coloured by effect; * significant{shown}",
-        size=(max(0.32 * len(targets), 2.6), max(0.36 * len(concepts), 0.7)),
-        left=0.25 + 0.06 * max(len(label(concept)) for concept in concepts),
-        right=0.4 + 0.02 * len(targets),
-        gap=1.3 if slanted else 0.6,
+        _title(f"TCAV {measure}, * significant", frame, shown),
+        size=(max(0.42 * len(targets), 2.6), max(0.3 * len(concepts), 0.9)),
+        left=max(0.45 + 0.07 * max(map(names.width, concepts.values())), 0.055 * longest),
+        right=0.9 + 0.02 * len(targets),
+        gap=0.85 + 0.042 * longest * (longest > 5),
     )
-    for name, (ax,) in zip(layers, axes, strict=True):
-        rows = frame[(frame["layer"] == name) & frame["concept"].isin(concepts) & frame["target"].isin(targets)]
-        effects = np.full((len(concepts), len(targets)), np.nan)
-        for row in rows.itertuples():
-            y, x = concepts.index(row.concept), targets.index(row.target)
-            effects[y, x] = row.effect
-            text = ("n/a" if np.isnan(row.score) else f"{row.score:.2f}".removeprefix("0")[:3]) + "*" * row.significant
-            colour, weight = (
-                "white" if abs(row.effect) > 1.8 else "black",
-                "bold" if row.significant else "normal",
-            )
-            ax.text(x, y, text, ha="center", va="center", size=8, color=colour, weight=weight)
-        image = ax.imshow(effects, cmap="RdBu_r", vmin=-_EFFECT_RANGE, vmax=_EFFECT_RANGE, aspect="auto")
-        angle, side = (35, "right") if slanted else (0, "center")
-        ax.set_xticks(range(len(targets)), [label(target) for target in targets], rotation=angle, ha=side)
-        ax.set_yticks(range(len(concepts)), [label(concept) for concept in concepts])
-        ax.set_title(label(name, limit=50), size=9, y=1)
-        bar = ax.inset_axes((1.03, 0, 0.03, 1))
-        figure.colorbar(image, cax=bar, ticks=[-_EFFECT_RANGE, 0, _EFFECT_RANGE])
-        bar.tick_params(labelsize=8)
+    for name, (ax,) in zip(shown["layer"], axes, strict=True):
+        _heat(ax, frame[frame["layer"] == name], concepts, targets, measure)
+        ax.set_title(labels(shown["layer"], 50)[name], size=9, y=1)
+        ax.set(xlabel="class", ylabel="concept")
+    return figure
+
+
+def heat_card(result: TCAVResult, layer: str) -> Figure:
+    """The strongest corner of one layer's heat map, at the size of a dashboard's card."""
+    frame = history_frame(result).query("layer == @layer")
+    shown, figure = _choose(frame, concept=5, target=4), blank(CARD)
+    card_title(figure, f"TCAV effect at {label(layer, 20)}")
+    figure.text(0.02, 0.85, _title("* significant", frame, shown).replace("the strongest ", ""), size=7.5)
+    ax = figure.add_axes((0.34, 0.36, 0.48, 0.45))
+    _heat(ax, frame, labels(shown["concept"], 12), labels(shown["target"], 10), "effect")
+    figure.supxlabel("class", size=8, x=0.58)
+    figure.supylabel("concept", size=8, x=0.005, y=0.58)
     return figure
 
 
 def plot_sensitivities(result: TCAVResult) -> Figure:
     """The per-example sensitivities of each class: median, quartiles, and 5th to 95th percentile."""
     frame = history_frame(result)
-    targets = _strongest(frame, "target", 10)
-    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
-    title, size = _title("Sensitivities: median, quartiles and 5-95%", frame), (2.6, 0.5 + 0.16 * len(targets))
-    figure, axes = grid(len(concepts), len(layers), title, size=size, left=0.9, right=0.4, across=0.85)
-    for (concept, layer), ax in zip(product(concepts, layers), axes.flat, strict=True):
-        _name_panel(ax, concept, layer)
+    shown = _choose(frame, concept=MAX_CONCEPTS, layer=MAX_LAYERS, target=10)
+    targets, texts = shown["target"], labels(shown["target"])
+    title = _title("Sensitivities: median, quartiles and 5-95%", frame, shown)
+    size, left = (2.6, 0.5 + 0.16 * len(targets)), 0.5 + 0.07 * max(map(names.width, texts.values()))
+    figure, axes = grid(len(shown["concept"]), len(shown["layer"]), title, size=size, left=left, right=0.4, across=0.3)
+    for (concept, layer), ax in zip(product(shown["concept"], shown["layer"]), axes.flat, strict=True):
+        _name_panel(ax, concept, layer, shown)
         rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer) & frame["target"].isin(targets)]
         y = [targets.index(target) for target in rows["target"]]
         ax.axvline(0, color="0.4", lw=0.8)
         ax.hlines(y, rows["sensitivity_q05"], rows["sensitivity_q95"], color=COLOURS[0], lw=1)
         ax.hlines(y, rows["sensitivity_q25"], rows["sensitivity_q75"], color=COLOURS[0], lw=5)
         ax.plot(rows["sensitivity_q50"], y, "o", color="black", mfc="white", ms=4)
-        ax.set_yticks(range(len(targets)), [label(target, limit=9) for target in targets])
-        ax.set_ylim(len(targets) - 0.4, -0.6)
+        ax.set(yticks=[], ylim=(len(targets) - 0.4, -0.6))
         ax.xaxis.set_major_locator(MaxNLocator(4))
+    for ax in axes[:, 0]:
+        ax.set(yticks=range(len(targets)), yticklabels=list(texts.values()), ylabel="class")
+    for ax in axes[-1]:
+        ax.set_xlabel("sensitivity")
     return figure
 
 
 def plot_cavs(history: History) -> Figure:
     """Each CAV's cross-validated accuracy, and the angle that it has turned by since the evaluation before."""
-    frame = history_frame(history).drop_duplicates(["concept", "layer", "position"])
+    whole = history_frame(history)
+    frame, shown = whole.drop_duplicates(["concept", "layer", "position"]), _choose(whole, concept=6, layer=MAX_LAYERS)
     turns = {
         (position, concept, layer): degrees
-        for position, result in enumerate([history] if isinstance(history, TCAVResult) else history)
+        for position, result in enumerate(as_history(history))
         if "rotation" in result.tables
         for concept, layer, degrees in result.tables["rotation"].itertuples(index=False)
     }
-    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())[:MAX_LAYERS]
-    figure, axes = grid(2, len(layers), "CAV accuracy and rotation")
-    for layer, (upper, lower) in zip(layers, axes.T, strict=True):
-        for concept, colour in zip(concepts, COLOURS, strict=False):
+    figure, axes = grid(2, len(shown["layer"]), _title("CAV accuracy and rotation", frame, shown))
+    for (layer, title), (upper, lower) in zip(labels(shown["layer"], 36).items(), axes.T, strict=True):
+        for (concept, text), colour in zip(labels(shown["concept"]).items(), COLOURS, strict=False):
             rows = frame[(frame["concept"] == concept) & (frame["layer"] == layer)]
-            upper.plot(rows["step"], rows["cav_accuracy"], "o-", color=colour, ms=2.5, label=label(concept, " "))
-            lower.plot(
-                rows["step"],
-                [turns.get((at, concept, layer), np.nan) for at in rows["position"]],
-                "o-",
-                color=colour,
-                ms=2.5,
-            )
+            upper.plot(rows["time"], rows["cav_accuracy"], "o-", color=colour, ms=2.5, label=f" {text}")
+            degrees = [turns.get((position, concept, layer), np.nan) for position in rows["position"]]
+            lower.plot(rows["time"], degrees, "o-", color=colour, ms=2.5)
         upper.axhline(0.5, color="0.25", ls="--", lw=1)
-        upper.set_title(label(layer, limit=36), size=9, y=1)
+        upper.set_title(title, size=9, y=1)
         upper.set_ylim(0.3, 1.03)
-        lower.set(xlabel="step", xlim=upper.get_xlim(), ylim=(0, None))
+        lower.set(xlabel=whole.attrs["time"], xlim=upper.get_xlim(), ylim=(0, None))
     axes[0, 0].set_ylabel("accuracy")
     axes[1, 0].set_ylabel("degrees turned")
     legend(axes[0, -1], axes[0])
@@ -160,33 +153,27 @@ def plot_cavs(history: History) -> Figure:
 def plot_depth(result: TCAVResult) -> Figure:
     """Each concept's score and effect across the layers. Filled markers are significant."""
     frame = history_frame(result)
-    concepts, layers = _strongest(frame, "concept", MAX_CONCEPTS), list(frame["layer"].unique())
-    targets = _strongest(frame, "target", _HIGHLIGHTS)
-    title = _title("Across depth, with 95% intervals; filled is significant", frame)
-    figure, axes = grid(2, len(concepts), title, size=(2.2, 1.6), gap=0.9)
-    for concept, column in zip(concepts, axes.T, strict=True):
+    shown, layers = _choose(frame, concept=MAX_CONCEPTS, target=HIGHLIGHTS), list(frame["layer"].unique())
+    styles, texts = class_styles(frame["target"].tolist(), result.provenance), labels(shown["target"])
+    title = _title("Across depth, with 95% intervals; filled is significant", frame, shown)
+    figure, axes = grid(2, len(shown["concept"]), title, size=(2.2, 1.6), gap=1)
+    for (concept, heading), column in zip(labels(shown["concept"]).items(), axes.T, strict=True):
         for ax, measure, level in zip(column, ("score", "effect"), (0.5, 0), strict=True):
-            for offset, target in enumerate(targets):
+            for offset, (target, text) in enumerate(texts.items()):
                 rows = frame[(frame["concept"] == concept) & (frame["target"] == target)]
-                x = rows["layer"].map(layers.index).to_numpy() + 0.07 * (offset - (len(targets) - 1) / 2)
-                colour, starred = COLOURS[offset], rows["significant"].to_numpy()
+                x = rows["layer"].map(layers.index).to_numpy() + 0.07 * (offset - (len(texts) - 1) / 2)
+                (colour, marker), starred = styles[target], rows["significant"].to_numpy()
                 ax.vlines(x, rows[f"{measure}_low"], rows[f"{measure}_high"], color=colour, alpha=0.4)
-                ax.plot(
-                    x,
-                    rows[measure],
-                    color=colour,
-                    marker="o",
-                    ms=5,
-                    mfc="white",
-                    label=label(target, "class "),
-                )
-                ax.plot(x[starred], rows[measure][starred], "o", color=colour, ms=5)
+                name = f" {names.class_name(target, text)}"
+                ax.plot(x, rows[measure], color=colour, marker=marker, ms=5, mfc="white", label=name)
+                ax.plot(x[starred], rows[measure][starred], marker, color=colour, ms=5)
             ax.axhline(level, color="0.25", ls="--", lw=1)
-            ax.set_xticks(range(len(layers)), [label(layer[-14:]) for layer in layers], rotation=25, ha="right")
+            ax.set_xticks(range(len(layers)), list(labels(layers, 14).values()), rotation=25, ha="right")
             ax.set_xlim(-0.4, len(layers) - 0.6)
         column[0].set_ylim(-0.04, 1.04)
-        column[0].set_title(label(concept), size=9, y=1)
+        column[0].set_title(heading, size=9, y=1)
         column[1].sharey(axes[1, 0])
+        column[1].set_xlabel("layer")
     axes[1, 0].autoscale(axis="y")
     axes[0, 0].set_ylabel("score")
     axes[1, 0].set_ylabel("effect")
@@ -194,90 +181,36 @@ def plot_depth(result: TCAVResult) -> Figure:
     return figure
 
 
-def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
-    """The validation examples most and least aligned with a CAV. Needs `audit="examples"`."""
-    table = result.to_frame("extremes")
-    rows = table[(table["concept"] == concept) & (table["layer"] == layer)]
-    if rows.empty:
-        known = dict.fromkeys(zip(table["concept"], table["layer"], strict=True))
-        raise TCAVError(f"There are no examples for {concept!r} at {layer!r}. {suggest((concept, layer), known)}")
-    title, count = f"Alignment with {label(concept)} at {label(layer)}", len(rows) // 2
-    pictures = bool(rows["image"].iloc[0])
-    size = (1.1, 1.1) if pictures else (7.0, 0.22 * count)
-    figure, axes = grid(2, count if pictures else 1, title, size=size, left=0.5, right=0.2, gap=0.35, across=0.1)
-    for row, (end, examples) in zip(axes, rows.groupby("end", sort=False), strict=True):
-        row[0].set_ylabel(end)
-        for position, example in enumerate(examples.to_dict("records")):
-            ax = row[position if pictures else 0]
-            ax.set(xticks=[], yticks=[])
-            if pictures:
-                ax.imshow(Image.open(io.BytesIO(base64.b64decode(example["image"]))), cmap="gray")
-                ax.set_title(f"#{example['index']}  {example['alignment']:+.2f}", size=8, y=1)
-            else:
-                line = f"{example['alignment']:+.2f}  {label(example['text'], limit=95)}"
-                ax.text(0.01, 1 - (position + 0.5) / count, line, size=8, va="center")
-    return figure
+def _heat(
+    ax: Axes, rows: pd.DataFrame, concepts: dict[int | str, str], targets: dict[int | str, str], measure: str
+) -> None:
+    (low, middle, high), cells = _SCALES[measure], np.full((len(concepts), len(targets)), np.nan)
+    for row in rows[rows["concept"].isin(concepts) & rows["target"].isin(targets)].to_dict("records"):
+        y, x, value = list(concepts).index(row["concept"]), list(targets).index(row["target"]), row[measure]
+        text = "n/a" if np.isnan(value) else f"{round(value, 1) + 0:.1f}" if measure == "effect" else f"{value:.2f}"
+        colour = "white" if abs(value - middle) > 0.6 * (high - middle) else "black"
+        ax.text(x, y, text + "*" * row["significant"], ha="center", va="center", size=8, color=colour)
+        cells[y, x] = value
+    image = ax.imshow(cells, cmap="RdBu_r", vmin=low, vmax=high, aspect="auto")
+    angle, side = (35, "right") if max(map(names.width, targets.values())) > 5 else (0, "center")
+    ax.set_xticks(range(len(targets)), list(targets.values()), rotation=angle, ha=side, size=8)
+    ax.set_yticks(range(len(concepts)), list(concepts.values()), size=8)
+    bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), ticks=[low, middle, high])
+    bar.set_label(measure, size=8, labelpad=1)
+    bar.ax.tick_params(labelsize=8)
 
 
-def _trend(frame: pd.DataFrame, concept: str, layer: str) -> Figure:
-    title, own = f"{label(concept, limit=22)} at {label(layer[-18:])}", frame[frame["concept"] == concept]
-    figure, (row,) = grid(1, 2, title, size=(1.45, 1.3), left=0.35, right=0.85, gap=0.36, across=0.35)
-    for ax, measure in zip(row, ("score", "effect"), strict=True):
-        _curves(ax, own, layer, measure)
-        ax.set_title(measure, size=9, y=1)
-    legend(row[-1], row)
-    return figure
+def _choose(frame: pd.DataFrame, **limits: int) -> Shown:
+    return {key: strongest(frame, key, limit) for key, limit in limits.items()}
 
 
-def _curves(ax: Axes, concept_rows: pd.DataFrame, layer: str, measure: str) -> None:
-    latest = _latest(concept_rows)
-    bold, faint = _strongest(latest, "target", _HIGHLIGHTS), _strongest(latest, "target", MAX_TARGETS)
-    panel = concept_rows[(concept_rows["layer"] == layer) & concept_rows["target"].isin(faint)]
-    targets = panel["target"].to_numpy()
-    columns = panel[["step", measure, f"{measure}_low", f"{measure}_high"]].to_numpy(dtype=float)
-    for target in faint:
-        step, value, low, high = columns[targets == target].T
-        if target not in bold:
-            ax.plot(step, value, color="0.85", lw=0.7, zorder=0)
-            continue
-        colour = COLOURS[bold.index(target)]
-        ax.plot(step, value, color=colour, marker="o", ms=2.5, label=label(target, "class ", limit=12))
-        if len(step) > 1:
-            ax.fill_between(step, low, high, color=colour, alpha=0.12, lw=0)
-        else:
-            ax.vlines(step, low, high, color=colour, alpha=0.3, lw=4)
-    if measure == "score":
-        ax.plot(panel.groupby("step")["random_score"].mean(), color="0.25", ls="--", lw=1, marker="_", label="random")
-        ax.set(ylim=(-0.04, 1.04), yticks=[0, 0.5, 1])
-    else:
-        ax.axhline(0, color="0.25", ls="--", lw=1)
-        reach = 1.1 * np.nanmax(np.abs(columns[:, 1:]), initial=_EFFECT_RANGE)  # Zoomed in, noise looks large.
-        ax.set_ylim(-reach, reach)
-        ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    ax.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
-    if panel[measure].isna().all():
-        ax.text(0.5, 0.5, panel["status"].iloc[-1], transform=ax.transAxes, ha="center", color="0.4", size=8)
+def _title(text: str, frame: pd.DataFrame, shown: Shown) -> str:
+    """It says what there was no room for."""
+    nouns = {"concept": "concepts", "layer": "layers", "target": "classes"}
+    totals = {key: frame[key].nunique() for key in shown}
+    cuts = [f"{len(kept)} of {totals[key]:,} {nouns[key]}" for key, kept in shown.items() if len(kept) < totals[key]]
+    return text + f"; the strongest {', '.join(cuts)}" * bool(cuts)
 
 
-def _latest(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame[frame["position"] == frame["position"].iloc[-1]]
-
-
-def _check_known(frame: pd.DataFrame, key: str, name: str) -> None:
-    if name not in (known := list(frame[key].unique())):
-        raise TCAVError(f"There is no {key} {name!r}. {suggest(name, known)}")
-
-
-def _name_panel(ax: Axes, concept: str, layer: str) -> None:
-    ax.set_title(f"{label(concept)} at {label(layer[-20:])}", size=9, y=1)
-
-
-def _title(text: str, frame: pd.DataFrame) -> str:
-    return text + f"; {MAX_CONCEPTS} strongest concepts" * (frame["concept"].nunique() > MAX_CONCEPTS)
-
-
-def _strongest(frame: pd.DataFrame, key: str, limit: int) -> list[str]:
-    """At most `limit` values of `key`, those with the largest effects, in the table's own order."""
-    sizes = frame["effect"].abs().groupby(frame[key], sort=False).max().fillna(-1)
-    kept = set(sizes.nlargest(limit).index)
-    return [value for value in sizes.index if value in kept]
+def _name_panel(ax: Axes, concept: int | str, layer: int | str, shown: Shown) -> None:
+    ax.set_title(f"{labels(shown['concept'], 22)[concept]} at {labels(shown['layer'], 14)[layer]}", size=9, y=1)

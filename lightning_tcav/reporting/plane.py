@@ -16,10 +16,10 @@ def draw_plane(plane: Plane, concept: str) -> Figure:
     shading = ax.contourf(x, y, z, levels=np.linspace(-reach, reach, 17), cmap="RdBu_r", alpha=0.45)
     bar = figure.colorbar(shading, cax=ax.inset_axes((1.06, 0, 0.04, 0.5)), ticks=[-reach, 0, reach], format="%.1f")
     bar.ax.tick_params(labelsize=8)
-    bar.set_label(label(plane.target, "margin for class "), size=8)
+    bar.set_label(f"margin for class {label(plane.target)}", size=8)
     handles: list[Artist] = [
         ax.scatter(*others.T, s=7, color="0.35", lw=0, label="negatives"),
-        ax.scatter(*own.T, s=16, color=COLOURS[4], edgecolor="black", lw=0.4, label=label(concept, " ")),
+        ax.scatter(*own.T, s=16, color=COLOURS[4], edgecolor="black", lw=0.4, label=f" {label(concept)}"),
         ax.axvline((own[:, 0].mean() + others[:, 0].mean()) / 2, color="black", ls="--", label="concept boundary"),
     ]
     if plane.has_decisions and z.min() < 0 < z.max():
