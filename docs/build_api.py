@@ -5,12 +5,15 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+from lightning_tcav import plots
+
 PUBLIC = {
-    "lightning_tcav": "TCAVCallback tcav tcav_checkpoints Concept TCAVResult compare write_report TCAVScore TCAVError",
+    "lightning_tcav": "TCAVCallback tcav tcav_checkpoints Concept TCAVResult Finding compare write_report "
+    "TCAVScore TCAVError",
     "lightning_tcav.options": "Options",
     "lightning_tcav.comparison": "Comparison",
     "lightning_tcav.testing": "assert_no_regression assert_relies_on assert_does_not_rely_on",
-    "lightning_tcav.plots": "plot_scores plot_trend plot_heatmap plot_sensitivities plot_cavs plot_depth plot_extremes",
+    "lightning_tcav.plots": " ".join(plots.__all__),
     "lightning_tcav.plane": "plot_plane",
     "lightning_tcav.captum": "CAVClassifier",
 }
@@ -23,7 +26,7 @@ def entry(name: str, value: object, level: str) -> str:
         section = re.sub(r"\n {8}", " ", section)
         sections[index] = re.sub(r"^ {4}", "", re.sub(r"^ {4}(\w+):", r"- `\1`:", section, flags=re.M), flags=re.M)
     call = ""
-    if callable(value) and name not in ("TCAVError", "TCAVResult", "Comparison"):
+    if callable(value) and name not in ("TCAVError", "TCAVResult", "Finding", "Comparison"):
         parameters = inspect.signature(value).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
         call = f"`{name}{inspect.Signature(bare)}`\n\n"

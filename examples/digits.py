@@ -58,7 +58,9 @@ class DigitNet(pl.LightningModule):
         return self.head(self.block2(self.block1(images)))
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return F.cross_entropy(self(batch[0]), batch[1])
+        loss = F.cross_entropy(self(batch[0]), batch[1])
+        self.log("train_loss", loss)
+        return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
         self.log("val_accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())

@@ -1,7 +1,7 @@
 """TCAV at every validation of a Lightning Trainer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeGuard, cast
@@ -19,9 +19,11 @@ from lightning_tcav.model.hooks import find_sites
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.archive import Archive
+from lightning_tcav.training.planner import Planner
 from lightning_tcav.training.resuming import closest_key
 from lightning_tcav.training.session import Session
 from lightning_tcav.training.survival import surviving
+from lightning_tcav.training.tags import kinds_to_log
 
 if TYPE_CHECKING or not find_spec("lightning"):
     _Base = Callback
@@ -38,14 +40,15 @@ class TCAVCallback(_Base):
     print(callback.result)
     ```
 
-    Scores are logged as `tcav/{concept}/{layer}/{target}`, and can be monitored. The loggers get those of
-    `validate` and `test` under `tcav_validate` and `tcav_test`.
+    The loggers get the findings as pictures, `tcav_reliance/{concept}/{target}`, and the TCAV scores as
+    `tcav/{concept}/{layer}/{target}`. Those of `validate` and `test` start with `tcav_validate` and `tcav_test`.
 
     Args:
         concepts: See `Options`.
         every_n_epochs: In `fit`, skip the validations of other epochs.
         dataloader_idx: Which validation or test loader to score. Add a callback for each one wanted.
         name: The prefix of the logged tags. A second callback of the same name logs as `tcav2`.
+        tags: More to send to the loggers: `"all"`, or kinds such as `["effect", "cav_accuracy", "heat_maps"]`.
         options: See `Options`.
     """
 
@@ -56,6 +59,7 @@ class TCAVCallback(_Base):
         every_n_epochs: int = 1,
         dataloader_idx: int = 0,
         name: str = "tcav",
+        tags: str | Sequence[str] = (),
         **options: Unpack[OptionKeywords],
     ) -> None:
         self.options = Options(concepts=concepts, **options)
@@ -64,6 +68,7 @@ class TCAVCallback(_Base):
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
             raise TCAVError(f"`name` {name!r} is a tag's prefix. Use only letters, digits, '_', '.' and '-'.")
         self.name = name
+        self._kinds = kinds_to_log(tags)
         self._archive = Archive()
         self._session: Session | None = None
 
@@ -127,7 +132,7 @@ class TCAVCallback(_Base):
         namesakes = [other for other in lightning.callbacks_of(trainer) if _is_ours(other) and other.name == self.name]
         position = namesakes.index(self)
         prefix = f"{self.name}{position + 1}" if position else self.name
-        self._session = Session(trainer, self.options, self.dataloader_idx, prefix, self._archive)
+        self._session = Session(Planner(trainer, self.options, self.dataloader_idx), prefix, self._kinds, self._archive)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
@@ -172,6 +177,8 @@ class TCAVCallback(_Base):
         self._finish(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._session:
+            self._session.say_findings()
         self._finish(trainer)
 
     on_test_start = on_validation_start

@@ -51,11 +51,14 @@ def test_the_api_reference_is_up_to_date():
     assert runpy.run_path(str(ROOT / "docs/build_api.py"))["render"]() == (ROOT / "docs/api.md").read_text("utf-8")
 
 
-def test_quick_start():
+def test_quick_start_shows_a_shortcut_being_picked_up():
     import quickstart
 
-    effects = quickstart.main().result.to_frame().set_index(["concept", "target"]).sort_index()["effect"]
-    assert effects["stamp", 3].min() > 2 > 1 > effects["underline"].abs().max()
+    history = quickstart.main().history
+    curve = [result.to_frame("reliance").set_index(["concept", "target"])["reliance"]["stamp", 3] for result in history]
+    assert curve[0] < 0.1 < curve[2] < 0.9 < curve[-1]
+    assert str(history[-1].findings[0]).startswith("The model relies on stamp for class 3: it adds")
+    assert history[-1].to_frame("reliance").query("concept == 'underline'")["reliance"].abs().max() < 0.1
     assert list(Path("lightning_logs").rglob("events.*"))
 
 

@@ -18,6 +18,7 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalarsPlugin
 
 from lightning_tcav import Concept, TCAVCallback, plots
+from lightning_tcav.results import display
 from lightning_tcav.training import spelling
 
 LONG = "очень длинное название понятия " * 5
@@ -32,7 +33,7 @@ class Logging(Module):
 
 
 def watcher(named=None, **options):
-    return TCAVCallback(named or concepts(), layers=["net.1"], draws=3, **options)
+    return TCAVCallback(named or concepts(), layers=["net.1"], draws=3, tags="all", **options)
 
 
 def awkward():
@@ -59,9 +60,9 @@ def test_each_stage_has_its_own_curves_figures_and_heading():
         group = "TCAV" if prefix == "tcav" else f"TCAV {prefix}"
         assert events.Images(f"{group}/heat map/net.1")[-1].step == max(curve)
     assert rows["loss"].count() == 4
-    headings = [repr(result).partition(":")[0] for result in callback.history[1:]]
+    headings = [display.heading(result.provenance) for result in callback.history[1:]]
     assert headings == ["TCAV at step 8", "TCAV in test() at step 4", "TCAV in validate()"]
-    assert plots.plot_scores(callback.history).axes[0].lines[0].get_xdata().tolist() == [4, 8]
+    assert plots.plot_scores(callback.history).axes[0].lines[0].get_xdata().tolist() == [0, 1]
 
 
 def test_rotation_is_within_a_stage():
@@ -103,7 +104,7 @@ def test_mlflow_gets_every_value_and_figure(tmp_path, monkeypatch):
         logged = [value for tag, value in metrics.items() if tag.startswith(f"run-{prefix}_effect/")]
         assert sorted(logged) == pytest.approx(sorted(result.to_frame()["effect"]))
     assert {"run-loss", "run-tcav/plain/net.1/0", "run-tcav/_x6761__x7eb9_/net.1/0"} <= set(metrics)
-    assert len(list(Path("store").rglob("*.png"))) == 2 * (6 + 1)
+    assert len(list(Path("store").rglob("*.png"))) == 2 * (1 + 5 + 1 + len(NAMES))
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
@@ -126,7 +127,7 @@ def test_wandb_on_windows_gets_every_figure(tmp_path, monkeypatch):
     finally:
         wandb.teardown()
     pictures = list(Path("wandb").glob("offline-run-*/files/media/**/*.png"))
-    assert len(pictures) == 6 + 1
+    assert len(pictures) == 1 + 5 + 1 + 8
     assert any("%3A A" in str(file) for file in pictures)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import html.parser
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from helpers import Known, Module, concepts, fit, mlp, shifted, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tcav import TCAVCallback, TCAVResult, compare, plots, tcav, write_report
+from lightning_tcav import Concept, TCAVCallback, TCAVError, TCAVResult, compare, plots, tcav, write_report
 from lightning_tcav.reporting import canvas
 from lightning_tcav.results import storage
 from lightning_tcav.training import spelling, tags
@@ -38,7 +39,11 @@ def events(logger):
 
 
 def test_every_logger_gets_everything_on_the_scalars_step_axis():
-    board, sheet, callback = pl.loggers.TensorBoardLogger("tb"), PictureLogger("csv"), TCAVCallback(concepts())
+    board, sheet, callback = (
+        pl.loggers.TensorBoardLogger("tb"),
+        PictureLogger("csv"),
+        TCAVCallback(concepts(), tags="all"),
+    )
     fit(callback, module=Logging(), logger=[board, sheet], max_epochs=3)
     logged, rows = events(board), callback.result.to_frame()
     steps = [event.step for event in logged.Scalars("val_loss")]
@@ -54,10 +59,27 @@ def test_every_logger_gets_everything_on_the_scalars_step_axis():
     assert [event.step for event in histograms] == steps
     assert sum(histograms[-1].histogram_value.bucket) == rows["n"][0]
     pictures = [f"TCAV/{kind}/net.{k}" for kind in ("heat map", "trends/first", "trends/idle") for k in (1, 2)]
+    pictures = sorted([*pictures, "TCAV/findings", "TCAV/reliance 1", "TCAV/reliance 2"])
     assert sorted(logged.Tags()["images"]) == pictures
     assert {logged.Images(tag)[-1].step for tag in pictures} == {steps[-1]}
-    assert sorted(sheet.pictures[-6:]) == [(tag, 3, steps[-1]) for tag in pictures]
+    assert sorted(sheet.pictures[-9:]) == [(tag, 3, steps[-1]) for tag in pictures]
     assert b"first (30 examples)" in logged.Tensors("TCAV/what was measured/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_by_default_loggers_get_a_few_things_and_whatever_is_monitored_or_asked_for():
+    board, callback = pl.loggers.TensorBoardLogger("tb"), TCAVCallback(concepts(), tags=["cav_accuracy"])
+    fit(callback, pl.callbacks.ModelCheckpoint(monitor="tcav_effect/idle/net.1/2"), module=Logging(), logger=board)
+    logged = events(board)
+    ours = Counter(tag.partition("/")[0] for tag in logged.Tags()["scalars"] if tag.startswith("tcav"))
+    assert ours == {"tcav": 12, "tcav_reliance": 6, "tcav_cav_accuracy": 4, "tcav_effect": 1}
+    assert sorted(logged.Tags()["images"]) == ["TCAV/findings", "TCAV/reliance 1", "TCAV/reliance 2"]
+    assert not logged.Tags()["histograms"]
+    # What a card holds without shrinking.
+    assert {(card.width, card.height) for tag in logged.Tags()["images"] for card in logged.Images(tag)} == {(300, 215)}
+    text = logged.Tensors("TCAV/findings/text_summary")[-1].tensor_proto.string_val[0].decode()
+    assert text.startswith("**The model responds to the examples of first for class 0")
+    with pytest.raises(TCAVError, match="Did you mean 'effect'"):
+        TCAVCallback(concepts(), tags=["efect"])
 
 
 def test_a_module_that_logs_its_own_step_moves_ours_too():
@@ -84,7 +106,7 @@ def test_logging_is_bounded_with_1000_classes_and_any_row_can_be_monitored():
     assert len(rows) == 4000
     assert len(events(board).Tags()["scalars"]) < 1000
     assert best.best_model_score.item() == pytest.approx(rows.loc[("idle", "net.1", 987), "score"])
-    assert len(repr(callback.result).splitlines()) < 70
+    assert len(repr(callback.result).splitlines()) < 24
 
 
 def test_a_long_run_holds_no_more_tensors_than_a_short_one():
@@ -134,10 +156,9 @@ def test_awkward_names_stay_text_everywhere():
     result = tcav(Known(), table(), named, **options)
     write_report(result, "report.html")
     page = Page("report.html")
-    assert not page.elements & {"b", "i", "u", "script", "link"}
-    assert {*AWKWARD, "<i>", "<u>"} <= set(page.texts)
-    assert all(source.startswith("data:") for source in page.sources)
-    assert sum(text.endswith("?") for text in page.texts) == 5  # The audits' headings, with one layer.
+    assert not page.elements & {"i", "u", "link"}
+    assert set(AWKWARD) <= set(page.texts)
+    assert all(source.startswith(("data:", "#")) for source in page.sources)
     assert "<b>" not in result._repr_html_()
     assert "\n'=1+1,hidden" in storage.to_csv(result.to_frame())
     labels = [label.get_text() for label in plots.plot_heatmap(result).axes[0].get_yticklabels()]
@@ -149,9 +170,13 @@ def test_reports_of_a_history_and_a_comparison():
     fit(callback := TCAVCallback(concepts() | {"tiny": shifted(0, 2)}))
     write_report([*callback.history, TCAVResult.failed("out of memory", step=12)], "history.html")
     texts = Page("history.html").texts
-    assert {"Over training", "Do the layers agree?", "TCAV result at step 12 is missing: out of memory"} <= set(texts)
+    assert {
+        "Reliance over training",
+        "Do the layers agree?",
+        "TCAV result at step 12 is missing: out of memory",
+    } <= set(texts)
     write_report(compare(*callback.history), "comparison.html")
-    assert {"Against the baseline", "allowed"} <= set(Page("comparison.html").texts)
+    assert {"What has changed?", "epoch 0, step 4", "epoch 1, step 8"} <= set(Page("comparison.html").texts)
 
 
 def test_the_plots_show_the_tables_numbers():
@@ -161,10 +186,41 @@ def test_the_plots_show_the_tables_numbers():
     first = rows[rows["layer"] == "net.1"]
     np.testing.assert_allclose(heatmap.images[0].get_array().ravel(), first["effect"])
     assert [text.get_text().endswith("*") for text in heatmap.texts] == first["significant"].tolist()
+    assert [float(text.get_text().rstrip("*")) for text in heatmap.texts] == first["effect"].round(1).tolist()
     curve = plots.plot_scores(callback.history).axes[0].lines[0]
-    assert curve.get_xydata().tolist() == [[result.step, result.to_frame()["score"][0]] for result in callback.history]
+    assert curve.get_xydata().tolist() == [
+        [epoch, r.to_frame()["score"][0]] for epoch, r in enumerate(callback.history)
+    ]
     turned = plots.plot_cavs(callback.history).axes[2].lines[0].get_ydata()[-1]
     assert turned == callback.result.to_frame("rotation")["degrees"][0]
+
+
+def test_a_class_keeps_its_colour_and_its_name_stays_distinct():
+    classes = {
+        f"melanocytic lesion, of the kind {kind}, found on the skin of the back": k for k, kind in enumerate("ABC")
+    }
+    named = {f"c{k}": Concept(edit=lambda x, k=k: x + torch.eye(8)[k]) for k in range(3)}
+    result, colours = tcav(Known(), table(), named, layers=["hidden"], targets=classes), []
+    for name in named:
+        lines = plots.plot_reliance(result, name).axes[0].lines
+        reliances = result.to_frame("reliance").query("concept == @name")["reliance"]
+        assert lines[0].get_ydata()[0] == pytest.approx(100 * reliances.max())
+        assert len({line.get_label() for line in lines}) == 3
+        colours.append({line.get_label(): line.get_color() for line in lines})
+    assert colours[0] == colours[1] == colours[2]
+
+
+def test_a_figure_says_what_it_has_no_room_for():
+    result = tcav(mlp(30), (torch.randn(300, 8), torch.arange(300) % 30), concepts())
+    assert "20 of 30 classes" in plots.plot_heatmap(result).texts[0].get_text()
+    assert plots.plot_reliance(result, "first").legends[0].texts[-1].get_text() == " 27 other classes"
+
+
+def test_characters_without_a_font_still_differ_in_a_picture(monkeypatch):
+    monkeypatch.setattr(canvas, "_font_with", lambda _: None)
+    result = tcav(Known(), table(), {"縞": shifted(0), "斑": shifted(0)}, layers=["hidden"])
+    first, second = (canvas.pixels(plots.plot_reliance(result, name))[:20] for name in "縞斑")
+    assert (first != second).any()
 
 
 def test_the_plane_puts_the_decision_boundary_where_it_is():

@@ -1,7 +1,7 @@
 """Sending a validation's scalars and figures to a Trainer's loggers."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import cast
 
@@ -11,7 +11,7 @@ from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger, W
 
 from lightning_tcav.compat.lightning import inherits
 from lightning_tcav.results.result import TCAVResult
-from lightning_tcav.training import spelling, tags, tensorboard
+from lightning_tcav.training import spelling, tensorboard
 from lightning_tcav.training.survival import surviving
 
 Pictures = dict[str, NDArray[np.uint8]]
@@ -23,8 +23,8 @@ _USUAL_SECONDS = 0.5
 class Dashboard:
     """Figures are drawn in a thread. When validations come fast some get none, but the last always does."""
 
-    def __init__(self, loggers: Sequence[Logger], prefix: str) -> None:
-        self._loggers, self._prefix = loggers, prefix
+    def __init__(self, loggers: Sequence[Logger], prefix: str, kinds: Collection[str]) -> None:
+        self._loggers, self._prefix, self._kinds = loggers, prefix, kinds
         # Capitals sort first, which puts the figures at the top of TensorBoard's opening page.
         self._group = "TCAV" if prefix == "tcav" else f"TCAV {prefix}"
         self._takers = list(filter(_takes_pictures, loggers))
@@ -36,12 +36,13 @@ class Dashboard:
 
     def record(self, history: list[TCAVResult], scalars: Mapping[str, float], step: int) -> None:
         result = history[-1]
+        history = [earlier for earlier in history if earlier.stage == result.stage]
         for logger in self._loggers:
             with surviving(f"log to {type(logger).__name__}. The result is still in `callback.history`"):
-                self._write(logger, result, scalars, step)
+                self._write(logger, history, scalars, step)
         if self._takers and not result.missing:
             self._introduced = True
-            self._undrawn = ([earlier for earlier in history if earlier.stage == result.stage], step)
+            self._undrawn = (history, step)
             self.deliver()
             if self._drawing is None and time.monotonic() >= self._rest_until:
                 self._draw()
@@ -65,27 +66,27 @@ class Dashboard:
             self.deliver(wait=True)
         self._painter.shutdown()
 
-    def _write(self, logger: Logger, result: TCAVResult, scalars: Mapping[str, float], step: int) -> None:
+    def _write(self, logger: Logger, history: list[TCAVResult], scalars: Mapping[str, float], step: int) -> None:
+        result = history[-1]
         if inherits(logger, "TensorBoardLogger") and not result.missing:
             board = cast(TensorBoardLogger, logger)
-            tensorboard.write(board, result, scalars, self._prefix, step)
+            histograms = tensorboard.histograms(result, self._prefix) if "sensitivities" in self._kinds else {}
+            tensorboard.write(board, scalars, histograms, step)
+            board.experiment.add_text(f"{self._group}/findings", tensorboard.findings_text(history), step)
             if not self._introduced:
-                tensorboard.introduce(board, result, self._prefix, self._group, step)
-        else:
+                board.experiment.add_text(f"{self._group}/what was measured", tensorboard.facts_text(result), step)
+                tensorboard.add_interval_charts(board, result, self._prefix, self._kinds)
+        elif scalars:
             logger.log_metrics({spelling.for_scalar(logger, tag): value for tag, value in scalars.items()}, step=step)
             logger.save()
 
     def _draw(self) -> None:
         # Imported here and not in the thread, where a loader's fork could catch it half done.
-        from lightning_tcav.reporting import canvas
-        from lightning_tcav.reporting import figures as plots
+        from lightning_tcav.training.pictures import pictures_of
 
         def paint(history: list[TCAVResult]) -> Pictures:
             start = time.thread_time()
-            figures = {f"trends/{tags.path(*key)}": card for key, card in plots.trend_cards(history).items()}
-            for layer in history[-1].provenance["layers"][: plots.MAX_LAYERS]:
-                figures[f"heat map/{tags.escape(layer)}"] = plots.plot_heatmap(history[-1], layer)
-            pictures = {name: canvas.pixels(figure) for name, figure in figures.items()}
+            pictures = pictures_of(history, self._kinds)
             self._rest_until = time.monotonic() + (time.thread_time() - start) / _DRAWING_SHARE
             return pictures
 

@@ -1,16 +1,17 @@
 """One call of `fit`, `validate` or `test`: its plan, its current validation, and where the results go."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback
+from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_tcav.compat.lightning import logging_step
 from lightning_tcav.data.concept import row_names
 from lightning_tcav.engine.checkpoint_files import counters
-from lightning_tcav.engine.options import Options
 from lightning_tcav.errors import TCAVError
+from lightning_tcav.results import display
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.stats import status
 from lightning_tcav.training import tags
@@ -26,7 +27,8 @@ log = logging.getLogger("lightning_tcav")
 
 
 class Session:
-    def __init__(self, trainer: Trainer, options: Options, dataloader_idx: int, prefix: str, archive: Archive) -> None:
+    def __init__(self, planner: Planner, prefix: str, kinds: Collection[str], archive: Archive) -> None:
+        trainer = planner.trainer
         self.is_fit = trainer.state.fn == "fit"
         self.watch: ValidationWatch | None = None  # Set during a validation that is due.
         self._trainer, self._archive = trainer, archive
@@ -34,10 +36,10 @@ class Session:
         # `validate` measures what `fit` monitors, so it returns the same tags. Test scores must not pass for those.
         self._prefix = self._logged_prefix if stage_of(trainer) == "test" else prefix
         self._loaded: dict[str, int] = {}  # The step and epoch of the checkpoint being evaluated.
-        self._planner = Planner(trainer, options, dataloader_idx)
+        self._planner, self._kinds, self._has_measured = planner, kinds, False
         self._monitors = Monitors(trainer, self._prefix)
-        self._dashboard = Dashboard(trainer.loggers, self._logged_prefix)
-        self._unlogged: dict[str, float] = {}  # The latest scalars, until the loggers have had them.
+        self._dashboard = Dashboard(trainer.loggers, self._logged_prefix, kinds)
+        self._unlogged: dict[str, float] | None = None  # The latest scalars, until the loggers have had them.
 
     def note_checkpoint(self, checkpoint: Mapping[str, object]) -> None:
         """Outside `fit`, Lightning loads a checkpoint's weights but leaves its own counters as they were."""
@@ -71,22 +73,25 @@ class Session:
                 self._archive.append(replace(result, provenance={**result.provenance, **self._loaded}))
                 self._report_non_finite(result)
                 values = tags.scalars(self._archive.results[-1], self._prefix, self._monitors.watched)
-            self._unlogged = {
-                self._logged_prefix + tag.removeprefix(self._prefix): value
-                for tag, value in values.items()
-                if value == value
-            }
+                logged = tags.for_loggers(values, self._prefix, self._kinds, self._monitors.watched)
+                self._unlogged = {self._logged_prefix + tag.removeprefix(self._prefix): logged[tag] for tag in logged}
+                self._has_measured = True
             self._monitors.publish(values)
 
     def write_logs(self) -> None:
-        scalars, self._unlogged = self._unlogged, {}
-        if scalars and self._trainer.is_global_zero:
+        scalars, self._unlogged = self._unlogged, None
+        if scalars is not None and self._trainer.is_global_zero:
             with surviving("log its result, which is still in `callback.history`"):
                 step = self._loaded.get("step", logging_step(self._trainer))
                 self._dashboard.record(self._archive.results, scalars, step)
 
     def deliver_figures(self) -> None:
         self._dashboard.deliver()
+
+    def say_findings(self) -> None:
+        if self._has_measured:
+            with surviving("put its findings into words"):
+                rank_zero_info(display.closing_words(self._archive.results))
 
     def close(self) -> None:
         if self.watch:

@@ -1,7 +1,7 @@
 """Which figures are logged, and under what names."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from urllib.parse import quote
 
 import pandas as pd
@@ -18,6 +18,33 @@ _ROW_COLUMNS = (
     *("n", "score_low", "score_high", "random_score", "sensitivity"),
     *("effect", "p_value", "p_adjusted", "significant"),
 )
+_LAYER_COLUMNS = ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
+# What the loggers can be sent. The first two always are, and users ask for the others with `tags=`.
+KINDS = (
+    *("score", *_RELIANCE_COLUMNS, "largest_reliance", *_ROW_COLUMNS, *_LAYER_COLUMNS),
+    *("missing", "sensitivities", "heat_maps", "trends"),
+)
+
+
+def kinds_to_log(wanted: str | Sequence[str]) -> frozenset[str]:
+    listed = KINDS if wanted == "all" else [wanted] if isinstance(wanted, str) else list(wanted or ())
+    for kind in listed:
+        if kind not in KINDS:
+            raise TCAVError(f"`tags` has no kind {kind!r}. {suggest(kind, ['all', *KINDS])}")
+    return frozenset([*KINDS[:2], *listed])
+
+
+def for_loggers(
+    values: Mapping[str, float], prefix: str, kinds: Collection[str], monitored: Collection[str]
+) -> dict[str, float]:
+    """The tags of `kinds`, those that are monitored, and a failure. Unmeasured ones are left out."""
+    heads = {prefix if kind == "score" else f"{prefix}_{kind}" for kind in kinds}
+    always = {*monitored, f"{prefix}_missing"} if values.get(f"{prefix}_missing") else monitored
+    return {
+        tag: value
+        for tag, value in values.items()
+        if value == value and (tag.partition("/")[0] in heads or tag in always)
+    }
 
 
 def escape(name: object) -> str:
@@ -75,10 +102,9 @@ def scalars(result: TCAVResult, prefix: str, monitored: Collection[str]) -> dict
 
 def axes_by_head(prefix: str) -> dict[str, tuple[str, ...]]:
     """Each first part of our tags, and the parts that follow it."""
-    by_layer = ("cav_accuracy", "cav_rotation", "significant_count", "largest_effect")
     heads: dict[str, tuple[str, ...]] = {prefix: _ROW_AXES, f"{prefix}_missing": ()}
     heads |= {f"{prefix}_{name}": _ROW_AXES for name in _ROW_COLUMNS}
-    heads |= {f"{prefix}_{name}": ("concept", "layer") for name in by_layer}
+    heads |= {f"{prefix}_{name}": ("concept", "layer") for name in _LAYER_COLUMNS}
     heads |= {f"{prefix}_{name}": ("concept", "target") for name in _RELIANCE_COLUMNS}
     return heads | {f"{prefix}_largest_reliance": ("concept",)}
 

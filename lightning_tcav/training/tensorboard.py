@@ -1,8 +1,8 @@
-"""What only TensorBoard shows: histograms, charts with intervals, and the card that says what was measured."""
+"""What only TensorBoard shows: histograms, charts with intervals, and text."""
 
 import html
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -11,40 +11,63 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_tcav.compat.lightning import tag_prefix
 from lightning_tcav.compat.torch import add_summary
-from lightning_tcav.results import display
+from lightning_tcav.results import display, tables
+from lightning_tcav.results.findings import findings
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import spelling, tags
 
 
-def write(logger: TensorBoardLogger, result: TCAVResult, scalars: Mapping[str, float], prefix: str, step: int) -> None:
-    """Write a validation's scalars and histograms as one event, which is many times faster than one each."""
+def write(
+    logger: TensorBoardLogger, scalars: Mapping[str, float], histograms: Mapping[str, HistogramProto], step: int
+) -> None:
+    """Write them all as one event, which is many times faster than one each."""
     lead = tag_prefix(logger)
     values = [Summary.Value(tag=lead + tag, simple_value=value) for tag, value in scalars.items()]
-    rows = tags.logged_rows(result)
-    rows = rows[rows["sensitivity"].notna()]
-    for concept, layer, target in zip(*(rows[key].tolist() for key in ("concept", "layer", "target")), strict=True):
-        centres, counts = result.histograms[concept, layer]
-        tag = f"{lead}{prefix}_sensitivities/{tags.path(concept, layer, target)}"
-        values.append(Summary.Value(tag=tag, histo=_histogram(centres, counts[target])))
+    values += [Summary.Value(tag=lead + tag, histo=histogram) for tag, histogram in histograms.items()]
     add_summary(logger.experiment, Summary(value=values), step)
 
 
-def introduce(logger: TensorBoardLogger, result: TCAVResult, prefix: str, group: str, step: int) -> None:
-    rows = tags.logged_rows(result)
-    lead = tag_prefix(logger)
-    layout: dict[str, dict[str, list[str | list[str]]]] = {}
-    for row, where in zip(rows.itertuples(), tags.row_paths(rows), strict=True):
-        series = [f"{lead}{prefix}{kind}/{where}" for kind in ("", "_score_low", "_score_high")]
-        title = f"{row.concept} at {row.layer}" + f" ({prefix})" * (prefix != "tcav")
-        layout.setdefault(title, {})[f"class {row.target}"] = ["Margin", series]
-    # TensorBoard keeps one layout for each run and merges those of all runs, so ours gets a run of its own.
-    with SummaryWriter(f"{logger.log_dir}/{lead}{spelling.encodable(prefix, 'ascii')}_layout") as writer:
-        # It shows a category's charts last to first.
-        writer.add_custom_scalars({name: dict(reversed(charts.items())) for name, charts in layout.items()})
-    facts = display.facts(result.provenance)
-    facts["Curves"] = f"{len(rows):,} of {len(result.tables['scores']):,} rows. Choose others with targets=[...]."
+def histograms(result: TCAVResult, prefix: str) -> dict[str, HistogramProto]:
+    rows, found = tags.logged_rows(result).dropna(subset="sensitivity"), {}
+    for concept, layer, target in zip(*(rows[key].tolist() for key in ("concept", "layer", "target")), strict=True):
+        centres, counts = result.histograms[concept, layer]
+        found[f"{prefix}_sensitivities/{tags.path(concept, layer, target)}"] = _histogram(centres, counts[target])
+    return found
+
+
+def findings_text(history: list[TCAVResult]) -> str:
+    """Every concept's finding, in Markdown."""
+    return "\n\n".join(
+        f"**{_literal(finding.statement)}** {_literal(finding.evidence)} {_literal(finding.advice)}"
+        for finding in findings(history)
+    )
+
+
+def facts_text(result: TCAVResult) -> str:
+    facts, counts = display.facts(result.provenance), (len(tags.logged_rows(result)), len(result.tables["scores"]))
+    facts["Curves"] = "{:,} of {:,} rows. Choose others with targets=[...], and more kinds with tags=.".format(*counts)
     lines = ["| | |", "| --- | --- |", *(f"| {name} | {_literal(value)} |" for name, value in facts.items())]
-    logger.experiment.add_text(f"{group}/what was measured", "\n".join([*lines, "", display.CAUTION]), step)
+    return "\n".join([*lines, "", tables.reliance_legend(result.provenance), tables.SCORE_LEGEND])
+
+
+def add_interval_charts(logger: TensorBoardLogger, result: TCAVResult, prefix: str, kinds: Collection[str]) -> None:
+    """Lay out the Custom Scalars tab, for whichever intervals are logged."""
+    rows, lead, owner = tags.logged_rows(result), tag_prefix(logger) + prefix, f" ({prefix})" * (prefix != "tcav")
+    layout: dict[str, dict[str, list[str | list[str]]]] = {}
+    for concept, layer, target in rows[["concept", "layer", "target"]].itertuples(index=False):
+        charts = {
+            "reliance": (f"reliance on {concept}", "_reliance", tags.path(concept, target)),
+            "score": (f"{concept} at {layer}", "", tags.path(concept, layer, target)),
+        }
+        for kind, (title, middle, where) in charts.items():
+            if f"{kind}_low" in kinds and f"{kind}_high" in kinds:
+                series = [f"{lead}{head}/{where}" for head in (middle, f"_{kind}_low", f"_{kind}_high")]
+                layout.setdefault(title + owner, {})[f"class {target}"] = ["Margin", series]
+    if layout:
+        # TensorBoard keeps one layout for each run and merges those of all runs, so ours gets a run of its own.
+        with SummaryWriter(f"{logger.log_dir}/{spelling.encodable(lead, 'ascii')}_layout") as writer:
+            # It shows a category's charts last to first.
+            writer.add_custom_scalars({name: dict(reversed(charts.items())) for name, charts in layout.items()})
 
 
 def _histogram(centres: np.ndarray, counts: np.ndarray) -> HistogramProto:
