@@ -364,7 +364,7 @@ def test_running_out_of_memory_costs_one_result_and_no_training(owner, method, m
     assert "out of memory" in repr(callback.history[1])
     assert "TCAV failed" in caplog.text
     logged = pd.read_csv(f"{logger.log_dir}/metrics.csv").set_index("step")
-    assert logged["tcav_missing"].dropna().to_dict() == {3: 0, 7: 1, 11: 0}
+    assert logged["tcav_missing"].dropna().to_dict() == {7: 1}
     assert logged[TAG].dropna().index.tolist() == [3, 11]
     assert snapshot(module)["state"] == snapshot(fit(max_epochs=3).lightning_module)["state"]
 

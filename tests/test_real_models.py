@@ -452,7 +452,7 @@ def test_a_recurrent_layer_with_a_linear_head_still_gets_its_reliance():
     model, x = Forecaster(), table()[0]
     result = tcav(model, (x, x.sum(1)), {"warm": Concept(edit=lambda days: days + 1)})
     assert result.to_frame()[["layer", "status"]].values.tolist() == [["lstm", "constant gradient"]]
-    assert "in its standard deviations" in repr(result)
+    assert "in standard deviations" in repr(result)
     expected = (model(x + 1) - model(x)).mean() / model(x).std()
     assert result.to_frame("reliance")["reliance"].item() == pytest.approx(expected.item(), rel=1e-3)
 

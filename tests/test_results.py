@@ -49,6 +49,8 @@ def test_files_of_every_format_version_still_open():
     with pytest.raises(TCAVError, match="format version 1"):
         assert_relies_on(stored, "c")
     assert set(TCAVResult.load(FIXTURES / "result-v2.json").to_frame("reliance")["evidence"]) == {*every_evidence()}
+    second = TCAVResult.load(FIXTURES / "result-v2.json", cavs=FIXTURES / "cavs-v2.npz")
+    assert second.detectors.keys() == second.cavs.keys() != set()
     callback = TCAVCallback(concepts())
     callback.load_state_dict(torch.load(FIXTURES / "state-v1.pt", weights_only=True))
     assert [result.step for result in callback.history] == [4, 8]

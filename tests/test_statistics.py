@@ -170,7 +170,7 @@ def test_one_broken_concept_leaves_the_others_alone():
 def test_an_unlearnable_concept_is_shown_as_such():
     result = tcav(Known(), table(), {"c": table(40, 7)[0]}, layers=["hidden"])
     assert set(result.to_frame()["status"]) == {status.NOT_LEARNABLE}
-    assert "not learnable" in repr(result)
+    assert "cannot tell it from its absence" in result.findings[0].statement
 
 
 def test_the_seed_fixes_the_table_and_concept_order_does_not_matter():

@@ -48,6 +48,11 @@ def as_array(values: object) -> np.ndarray:
     """Numbers as they are, and anything else as objects. The values of a pandas Categorical become text."""
     if isinstance(values, Tensor):
         return values.detach().cpu().double().numpy() if values.is_floating_point() else values.cpu().numpy()
+    if isinstance(values, pd.Series) and values.index.name == "rank" and values.index.is_monotonic_increasing:
+        raise TCAVError(
+            "These values are still ranked as `carriers` returned them, but a column is in the data's own order. "
+            "Sort the frame first, with `sort_values('index')`."
+        )
     if is_categorical(values):
         return np.array([None if pd.isna(value) else str(value) for value in pd.Series(values)], dtype=object)
     if isinstance(values, pd.Series | pd.DataFrame):

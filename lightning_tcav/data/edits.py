@@ -52,12 +52,12 @@ class Editor:
         """`keys` seed the edit, so that an example gets the same one in every epoch and on every rank."""
         layout = self.layout
         if self.one_by_one:
-            parts = [self._apply(layout.take(batch, np.array([row])), key) for row, key in enumerate(keys.tolist())]
+            parts = [self.apply(layout.take(batch, np.array([row])), key) for row, key in enumerate(keys.tolist())]
             if len(set(map(layout.form_of, parts))) > 1:
                 raise TCAVError(f"The `edit` of {self.owner} gives inputs of several sizes. Pad or crop them to one.")
             edited = layout.join(parts)
         else:
-            edited = self._apply(batch, int(keys[0]))
+            edited = self.apply(batch, int(keys[0]))
         return Edited(edited, (hashes(edited, layout) != hashes(batch, layout)).numpy())
 
     def changes_nothing(self) -> TCAVError:
@@ -66,7 +66,7 @@ class Editor:
             "It must return its batch of inputs with the concept added, or removed."
         )
 
-    def _apply(self, batch: Batch, key: int) -> Batch:
+    def apply(self, batch: Batch, key: int) -> Batch:
         before = node_at(batch, self.layout.main)
         self.seed_with(key % 2**32)
         try:

@@ -49,7 +49,9 @@ def evaluate(
         with ranks.together():
             tables = {name: table for analysis in analyses for name, table in analysis.tables().items()}
             provenance = describe(context) | dict(stamp)
-            return TCAVResult(tables, provenance, frames.main_cavs(context.cavs), scores.histograms())
+            cavs = frames.main_cavs(context.cavs)
+            detectors = {key: detector for key, detector in context.cavs.detectors.items() if key in cavs}
+            return TCAVResult(tables, provenance, cavs, scores.histograms(), detectors)
 
 
 def _audiences(analyses: Sequence[Analysis]) -> Iterator[tuple[Chosen, list[Analysis]]]:

@@ -13,10 +13,11 @@ from lightning_tcav.data.reference import Chunk
 from lightning_tcav.devices import to_device
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.designs import MatrixLayout, concept_designs
+from lightning_tcav.engine.detectors import Detectors, fit_detectors
 from lightning_tcav.engine.passes import regrouped, run_passes
 from lightning_tcav.engine.plan import EvaluationPlan
 from lightning_tcav.engine.selection import PAIRS
-from lightning_tcav.model.probe import Probe
+from lightning_tcav.model.probe import Activations, Probe
 from lightning_tcav.stats.activations import ActivationMatrix
 from lightning_tcav.stats.cavs import ConceptDesign, LayerCAVs, fit_layers
 from lightning_tcav.stats.external import as_estimator
@@ -30,6 +31,7 @@ class FittedCAVs:
     layers: Mapping[str, LayerCAVs]
     outputs: Tensor  # The model's, on the host, in the same rows as the activation matrices.
     layout: MatrixLayout
+    detectors: Detectors
 
     @property
     def names(self) -> list[str]:
@@ -46,6 +48,10 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
             name: torch.zeros(layout.blocks[-1].stop, width, dtype=plan.spec.dtype, device=device)
             for name, width in plan.spec.widths.items()
         }
+        summaries = {
+            name: matrix.new_zeros(len(matrix), plan.spec.shapes[name].summary_width)
+            for name, matrix in matrices.items()
+        }
         outputs = torch.zeros(layout.blocks[-1].stop, plan.task.output_width, device=device)
 
     def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
@@ -53,10 +59,10 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         destination = np.full(count, -1)
         destination[ids] = list(rows)
 
-        def store(found: tuple[dict[str, Tensor], Tensor], ids: Rows) -> None:
-            activations, logits = found
-            plan.spec.check_widths(activations, owner)
-            pairs = [(outputs, logits), *((matrices[name], vectors) for name, vectors in activations.items())]
+        def store(found: Activations, ids: Rows) -> None:
+            plan.spec.check_widths(found.pooled, owner)
+            pairs = [(outputs, found.outputs), *((matrices[name], rows) for name, rows in found.pooled.items())]
+            pairs += [(summaries[name], rows) for name, rows in found.summaries.items()]
             _store(pairs, np.where(ids >= 0, destination[ids], -1))
             progress(int((ids >= 0).sum()))
 
@@ -70,14 +76,31 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         fill(examples.owner, examples.chunks, own, np.array(rows)[own], examples.size)
     for name, (chunks, positions) in edited.items():
         fill(f"The edit of {name!r}", chunks, sample.pool[positions], layout.edited[name], len(sample.keys))
-    for matrix in (outputs, *matrices.values()):
+    for matrix in (outputs, *matrices.values(), *summaries.values()):
         ranks.add_up(matrix)  # Each row is zero on all ranks but one.
 
     with ranks.together():
         designs, estimator = concept_designs(plan, sample, layout), as_estimator(plan.options.estimator)
+        detectors = _detectors(plan, designs, summaries, matrices, layout.pool)
         centred = {name: ActivationMatrix(matrix, layout.blocks, layout.pool) for name, matrix in matrices.items()}
         layers = fit_layers(centred, designs, estimator)
-    return FittedCAVs(designs, layers, outputs.cpu(), layout)
+    return FittedCAVs(designs, layers, outputs.cpu(), layout, detectors)
+
+
+def _detectors(
+    plan: EvaluationPlan,
+    designs: Sequence[ConceptDesign],
+    summaries: Mapping[str, Tensor],
+    matrices: Mapping[str, Tensor],
+    pool: range,
+) -> Detectors:
+    """They contrast the same examples as the main CAVs do."""
+    designs = [design for design in designs if design.nuisance is None]
+    contrasts = torch.zeros(len(designs), len(next(iter(matrices.values()))), dtype=torch.float64)
+    for row, design in zip(contrasts, designs, strict=True):
+        row.index_add_(0, design.contrast.fits.rows, 2 * design.contrast.fits.weights[0].double())
+    usual = {name: matrix[pool.start : pool.stop] for name, matrix in matrices.items()}
+    return fit_detectors(plan.spec, [design.name for design in designs], contrasts, summaries, usual, pool)
 
 
 def _store(pairs: Sequence[tuple[Tensor, Tensor]], rows: Rows) -> None:

@@ -32,6 +32,7 @@ class Job:
     draws: int
     estimator: str
     batch_size: int
+    summary_width: int = 0  # Over all layers.
 
     @classmethod
     def of(cls, plan: EvaluationPlan, validation_size: int | None) -> "Job":
@@ -54,6 +55,7 @@ class Job:
             options.draws,
             options.estimator_name,
             plan.budget.forward_batch_size,
+            sum(shape.summary_width for shape in spec.shapes.values()),
         )
 
     @property
@@ -67,7 +69,7 @@ class Job:
         concepts, longest, widest = len(self.contrasts), max(self.contrasts), max(self.widths.values())
         fits = 1 + self.draws + BOOTSTRAPS + FOLDS
         cavs = concepts * fits + self.draws
-        held = 0
+        held = self.itemsize * self.summary_width * self.examples
         for width in self.widths.values():
             is_narrow = self.is_external or width <= self.examples
             held += self.itemsize * (

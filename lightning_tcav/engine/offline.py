@@ -19,7 +19,7 @@ from lightning_tcav.data import loaders
 from lightning_tcav.data.fields import Batch, Item, copy_of, map_tensors
 from lightning_tcav.data.layout import rows_of
 from lightning_tcav.data.validation import ValidationData
-from lightning_tcav.devices import host_by_default
+from lightning_tcav.devices import CPU, host_by_default
 from lightning_tcav.engine.collector import Collector, Delivery, ValidationSample
 from lightning_tcav.engine.evaluation import evaluate
 from lightning_tcav.engine.options import Options
@@ -63,33 +63,47 @@ class Prepared:
     def score(self, progress: bool = False, **stamp: object) -> TCAVResult:
         plan, sample = self.plan, self.sample
         total = sum(examples.size for examples in plan.reference.sets) + len(sample.pool) + int(sample.scored.sum())
-        with _bar(f"TCAV at {', '.join(plan.spec.layers)}", total, progress) as bar:
+        with progress_bar(f"TCAV at {', '.join(plan.spec.layers)}", total, progress) as bar:
             return evaluate(plan, sample, stamp, bar.update)
 
 
 @host_by_default()
 def prepare(model: nn.Module, data: object, options: Options, progress: bool = False) -> Prepared:
     """Plan the evaluation, and read the validation data once."""
-    model = uncompiled(model)
-    tensors = list(chain(model.parameters(), model.buffers()))
-    device = tensors[0].device if tensors else torch.device("cpu")
-    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.get_default_dtype())
-    with private_randomness(options.seed, device):  # Loaders and transforms draw random numbers too.
-        source = validation_loader(data) if hasattr(data, "val_dataloader") else data
-        owned = source if isinstance(source, OwnedLoader) else OwnedLoader(source)
-        validation = ValidationData(_as_loader(owned.loader))
+    with private_randomness(options.seed, device_of(model)):  # Loaders and transforms draw random numbers too.
+        owned = owned_loader(data)
+        owned = owned._replace(loader=list(owned.loader)) if isinstance(owned.loader, Iterator) else owned
+        validation = ValidationData(owned.loader)
         batches = map(copy_of, cast(Iterable[Batch], validation.loader))
         first = list(islice(batches, 1))
-        plan = build_plan(model, options, _runtime(model, owned, device, dtype), validation, next(iter(first), None))
+        plan = plan_for(model, owned, options, next(iter(first), None))
         sample = _collect(plan, validation, chain(first, batches), owned.max_batches, progress)
         return Prepared(plan, sample, owned.max_batches)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), CPU)
+
+
+def owned_loader(data: object) -> OwnedLoader:
+    """Any form of data that `tcav` takes."""
+    source = validation_loader(data) if hasattr(data, "val_dataloader") else data
+    owned = source if isinstance(source, OwnedLoader) else OwnedLoader(source)
+    return owned._replace(loader=_as_loader(owned.loader))
+
+
+def plan_for(model: nn.Module, owned: OwnedLoader, options: Options, first: Batch | None) -> EvaluationPlan:
+    model = uncompiled(model)
+    floats = (tensor.dtype for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
+    runtime = _runtime(model, owned, device_of(model), next(floats, torch.get_default_dtype()))
+    return build_plan(model, options, runtime, ValidationData(owned.loader), first)
 
 
 def _collect(
     plan: EvaluationPlan, data: ValidationData, batches: Iterable[Batch], max_batches: int | None, progress: bool
 ) -> ValidationSample:
     collector = Collector(plan, data)
-    with _bar("Reading the validation data", data.size, progress) as bar:
+    with progress_bar("Reading the validation data", data.size, progress) as bar:
         for batch in islice(batches, max_batches):
             collector.add(Delivery(batch))
             bar.update(plan.layout.size_of(batch))
@@ -145,8 +159,8 @@ def _as_loader(data: object) -> object:
         return loaders.in_order(data, data.batch_size or _BATCH_SIZE) if reordered or data.generator else data
     if isinstance(data, Dataset) or (isinstance(data, Sized) and hasattr(data, "__getitems__")):
         return DataLoader(cast(Dataset[Item], data), batch_size=_BATCH_SIZE)
-    return list(data) if isinstance(data, Iterator) else data
+    return data
 
 
-def _bar(description: str, total: int | None, shown: bool) -> "tqdm[None]":
+def progress_bar(description: str, total: int | None, shown: bool) -> "tqdm[None]":
     return tqdm(total=total, desc=description, unit=" examples", delay=2, leave=False, disable=not shown)

@@ -17,6 +17,7 @@ ESTIMATORS = ("mean", "ridge", "logistic", "svm")
 POOLINGS = ("auto", "flatten", "spatial_mean", "token_mean", "first_token")
 AUDITS = ("examples", "interventions")
 MAX_DRAWS = 10_000
+NO_CONCEPTS: Mapping[str, Source] = {}  # For a plan that only runs the model. A user's own empty mapping is an error.
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -107,7 +108,7 @@ class Options:
 
     @cached_property
     def named(self) -> dict[str, Concept]:
-        return named_concepts(self.concepts)
+        return {} if self.concepts is NO_CONCEPTS else named_concepts(self.concepts)
 
     @property
     def layer_names(self) -> list[str] | None:

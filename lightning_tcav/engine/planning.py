@@ -192,7 +192,8 @@ def _plan_for(
             sample_hashes=torch.cat([hashes(batch, layout) for batch in batches]).numpy(),
         )
         _check_example_sizes(plan, probe)
-        memory.check_fits(memory.Job.of(plan, data.size), runtime.work_device)
+        if options.named:
+            memory.check_fits(memory.Job.of(plan, data.size), runtime.work_device)
     return plan
 
 
@@ -301,4 +302,4 @@ def _check_example_sizes(plan: EvaluationPlan, probe: Probe) -> None:
             if layout.is_divisible and (form := layout.form_of(batch)) not in seen and len(seen) <= 4:
                 seen.add(form)
                 two = plan.runtime.place(layout.filled(batch, layout.size_of(plan.filler)))
-                plan.spec.check_widths(probe.activations(two)[0], examples.owner)
+                plan.spec.check_widths(probe.activations(two).pooled, examples.owner)

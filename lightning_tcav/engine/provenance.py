@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_tcav.data.fingerprint import Fingerprint, fingerprint
+from lightning_tcav.data.forms import form_of
 from lightning_tcav.data.reference import ExampleSet
 from lightning_tcav.engine.analyses.protocol import Context
 from lightning_tcav.stats.cavs import ConceptDesign
@@ -28,6 +29,7 @@ def describe(context: Context) -> dict[str, object]:
             "forward": None if forward is None else getattr(forward, "__name__", type(forward).__name__),
         },
         "read": plan.reading.description,
+        "call": {"head": options.head, "pooling": options.pooling, "batch": form_of(plan.filler, plan.layout)},
         "targets": dict(zip(map(str, task.names), task.classes, strict=True)) if task.explicit else None,
         "estimator": options.estimator_name,
         "draws": options.draws,

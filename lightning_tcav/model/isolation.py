@@ -41,8 +41,8 @@ def isolated(model: nn.Module, device: torch.device, seed: int, others: Sequence
         for module in modules:
             if module.training:  # The flag, not `eval()`: overrides of `train()` may merge or round weights.
                 stack.enter_context(replaced(module, "training", False))
-            for method in ("log", "log_dict", "print") if inherits(module, "LightningModule") else ():
-                stack.enter_context(replaced(module, method, _do_nothing))
+            if inherits(module, "LightningModule"):
+                stack.enter_context(silenced(module))
         # With frozen weights autograd records nothing before the first hooked layer. FSDP must not see a change.
         for parameter in () if shards else model.parameters():
             if parameter.requires_grad and not parameter.is_inference():
@@ -72,14 +72,35 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's generators, and put them back afterwards."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+    restore = saved_randomness(device)
+    try:
         seed_everything(seed, device)
+        yield
+    finally:
+        restore()
+
+
+def saved_randomness(device: torch.device) -> Reset:
+    """A function that puts Python's, NumPy's and torch's generators back as they are now."""
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        if accelerator is not None:
+            torch.get_device_module(device).set_rng_state(accelerator, device)
+
+    return restore
+
+
+@contextmanager
+def silenced(module: nn.Module) -> Iterator[None]:
+    """Keep a LightningModule from logging."""
+    with ExitStack() as stack:
+        for method in ("log", "log_dict", "print"):
+            stack.enter_context(replaced(module, method, _do_nothing))
         yield
 
 

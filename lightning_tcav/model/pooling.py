@@ -11,6 +11,8 @@ from lightning_tcav.data.fields import plain
 from lightning_tcav.data.layout import Geometry
 from lightning_tcav.model.hooks import Site, Value, data_of, with_data
 
+_MOST_FEATURES = 4096
+
 
 class Frames(NamedTuple):
     """How a layer's positions follow from the input's: `n` real inputs give `gain * ((n + shift) // stride)`."""
@@ -27,6 +29,43 @@ class Frames(NamedTuple):
         counts = self.gain * ((inputs.sum(1, keepdim=True) + self.shift) // self.stride)
         steps = torch.arange(positions, device=inputs.device)
         return torch.where(inputs[:, :1], steps < counts, steps >= positions - counts)  # Padding may be on the left.
+
+
+class Positions(NamedTuple):
+    channels: Tensor  # (examples, channels, *positions)
+    mask: Tensor | None  # (examples, positions), true at real ones.
+
+    @property
+    def summary(self) -> Tensor:
+        """Each channel's mean and then its maximum. A small mark that can lie anywhere shows only in the maximum."""
+        channels, mask = self
+        if channels.ndim == 2:
+            return channels[:, :: _stride(channels.shape[1])].clone()
+        if mask is None:
+            axes = tuple(range(2, channels.ndim))
+            return torch.cat([channels.mean(axes), channels.amax(axes)], dim=1)
+        total, count = _over_positions(channels.mT, mask)
+        highest = channels.masked_fill(~mask[:, None], -torch.inf).amax(2)
+        return torch.cat([total / count, highest.where(mask.any(1, keepdim=True), 0)], dim=1)
+
+
+class PooledShape(NamedTuple):
+    """How a pooled vector divides into channels and cells."""
+
+    shape: tuple[int, ...]
+    feature_axis: int  # With the examples first.
+    has_positions: bool  # Before pooling.
+
+    @property
+    def channels(self) -> int:
+        return (0, *self.shape)[self.feature_axis]
+
+    @property
+    def summary_width(self) -> int:
+        return 2 * self.channels if self.has_positions else len(range(0, self.channels, _stride(self.channels)))
+
+    def as_maps(self, vectors: Tensor) -> Tensor:
+        return vectors.unflatten(1, self.shape).movedim(self.feature_axis, 1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +99,23 @@ class Layer:
     def gradients(self, value: Value, geometry: Geometry) -> Tensor:
         return self._sum(value, geometry)[0].flatten(1)
 
+    def positions(self, value: Value, geometry: Geometry) -> Positions:
+        """The layer's output before pooling. It may be a view of `value`."""
+        x, rows, mask = self._masked(value, geometry)
+        x = x if self.rows == "examples" else x / _by_row(rows, x)
+        if mask is not None:
+            return Positions(x.movedim(self.frames.axis if self.frames else 1, 1).flatten(2).mT, mask)
+        return Positions(x.movedim(self.feature_axis, 1), None)
+
+    def pooled_shape(self, value: Value, geometry: Geometry) -> PooledShape:
+        channels, shape = self.positions(value, geometry).channels, tuple(self._sum(value, geometry)[0].shape[1:])
+        axes = [
+            axis
+            for axis in (self.feature_axis if self.method == "flatten" else 1, -1)
+            if (0, *shape)[axis] == channels.shape[1]
+        ]
+        return PooledShape(shape, axes[0], channels.ndim > 2)
+
     def spread(self, step: Tensor, like: Value, geometry: Geometry) -> Tensor:
         """The change to the layer's output that moves the pooled vector by `step`: the adjoint of the sum."""
         zeros = torch.zeros_like(data_of(like))
@@ -83,10 +139,14 @@ class Layer:
             return x.unflatten(0, (geometry.size, -1)).sum(1), len(x) // geometry.size, None
         return x.unflatten(0, (-1, geometry.size)).sum(0), len(x) // geometry.size, None
 
-    def _sum(self, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor | int]:
+    def _masked(self, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor | int, Tensor | None]:
         x, rows, mask = self.by_example(value, geometry)
         if mask is None and self.frames and geometry.mask is not None:
             mask = self.frames.mask(geometry.mask.to(x.device, non_blocking=True), x.shape[self.frames.axis])
+        return x, rows, mask
+
+    def _sum(self, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor | int]:
+        x, rows, mask = self._masked(value, geometry)
         count: Tensor | int = 1
         if self.method == "grid":
             x, count = _on_grid(x.movedim(self.feature_axis, 1), self.cells)
@@ -96,7 +156,16 @@ class Layer:
             else:
                 x = x.movedim(self.frames.axis if self.frames else 1, 1).flatten(2)
             x, count = _first(x, mask) if self.method == "first_token" else _over_positions(x, mask)
-        return x, count * (rows.view(-1, *[1] * (x.ndim - 1)) if isinstance(rows, Tensor) else rows)
+        return x, count * _by_row(rows, x)
+
+
+def _stride(features: int) -> int:
+    """A very wide layer without positions is summarised by a sample of its features."""
+    return -(-features // _MOST_FEATURES)
+
+
+def _by_row(counts: Tensor | int, like: Tensor) -> Tensor | int:
+    return counts.view(-1, *[1] * (like.ndim - 1)) if isinstance(counts, Tensor) else counts
 
 
 def _widened(x: Tensor) -> Tensor:

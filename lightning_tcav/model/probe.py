@@ -16,7 +16,7 @@ from lightning_tcav.devices import users_default_device
 from lightning_tcav.errors import ADAPTER_HINT, TCAVError
 from lightning_tcav.model.hooks import Site, Value, data_of, hooked, with_data
 from lightning_tcav.model.isolation import CloneInferenceTensors, Reset
-from lightning_tcav.model.pooling import Layer
+from lightning_tcav.model.pooling import Layer, Positions
 from lightning_tcav.model.readers import Reader
 
 # fp16 holds about 6e-5 to 6e4, so gradients are scaled by powers of two until their peak is finite and this high.
@@ -29,6 +29,12 @@ T = TypeVar("T")
 class Pass(NamedTuple):
     outputs: Tensor
     geometry: Geometry
+
+
+class Activations(NamedTuple):
+    pooled: dict[str, Tensor]  # By layer.
+    summaries: dict[str, Tensor]
+    outputs: Tensor
 
 
 @dataclass(frozen=True)
@@ -80,23 +86,25 @@ class Probe:
 
         return _despite_inference_tensors(attempt)
 
-    def activations(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """Each layer's pooled activations, and the outputs."""
-        values: dict[str, Value] = {}
-        pooled: dict[str, Tensor] = {}
-        geometry = self.layout.geometry(self._filled(batch))
+    def activations(self, batch: Batch) -> Activations:
+        def both(layer: Layer, value: Value, geometry: Geometry) -> tuple[Tensor, Tensor]:
+            return layer.activations(value, geometry), layer.positions(value, geometry).summary
 
-        def keep(name: str, value: Value) -> None:
-            value, layer = with_data(value, data_of(value).detach()), self.layers[name]
-            if layer.frames or layer.method in ("flatten", "first_token"):
-                values[name] = with_data(value, data_of(value).clone())  # An in-place ReLU may follow.
-            else:  # It needs no mask from the pass, so the large map need not be kept.
-                pooled[name] = layer.activations(value, geometry)
+        found, outputs = self._at_layers(batch, both)
+        pooled, summaries = ({name: pair[i][: len(outputs)] for name, pair in found.items()} for i in (0, 1))
+        return Activations(pooled, summaries, outputs)
 
-        outputs, found = self.visit(batch, self.sites, keep)
-        _check_once(self.sites, [*values, *pooled])
-        pooled |= {name: self.layers[name].activations(value, found) for name, value in values.items()}
-        return {name: pooled[name][: len(outputs)] for name in self.layers}, outputs.detach()
+    def summaries(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """Each layer's `Positions.summary`, and the outputs."""
+        found, outputs = self._at_layers(batch, lambda layer, *where: layer.positions(*where).summary)
+        return {name: rows[: len(outputs)] for name, rows in found.items()}, outputs
+
+    def positions(self, batch: Batch) -> dict[str, Positions]:
+        def copied(layer: Layer, value: Value, geometry: Geometry) -> Positions:
+            channels, mask = layer.positions(value, geometry)
+            return Positions(channels.clone(), mask)
+
+        return self._at_layers(batch, copied)[0]
 
     def pool(self, trace: Trace) -> dict[str, Tensor]:
         size = len(trace.outputs)
@@ -181,6 +189,24 @@ class Probe:
         if self.layers and len(outputs) != geometry.size:  # Without layers, we are still finding out how to call it.
             raise TCAVError(f"For {geometry.size} examples the model gave {len(outputs)} rows. {ADAPTER_HINT}")
         return Pass(outputs[:size] if len(outputs) == geometry.size else outputs, geometry._replace(mask=mask))
+
+    def _at_layers(self, batch: Batch, take: Callable[[Layer, Value, Geometry], T]) -> tuple[dict[str, T], Tensor]:
+        """What `take` makes of each layer's output, which must not be a view of it, and the model's outputs."""
+        waiting: dict[str, Value] = {}
+        found: dict[str, T] = {}
+        geometry = self.layout.geometry(self._filled(batch))
+
+        def keep(name: str, value: Value) -> None:
+            value, layer = with_data(value, data_of(value).detach()), self.layers[name]
+            if layer.frames or layer.method == "first_token":
+                waiting[name] = with_data(value, data_of(value).clone())  # An in-place ReLU may follow.
+            else:  # It needs no mask from the pass, so the large map need not be kept.
+                found[name] = take(layer, value, geometry)
+
+        outputs, whole = self.visit(batch, self.sites, keep)
+        _check_once(self.sites, [*waiting, *found])
+        found |= {name: take(self.layers[name], value, whole) for name, value in waiting.items()}
+        return {name: found[name] for name in self.layers}, outputs.detach()
 
     def _filled(self, batch: Batch) -> Batch:
         return batch if self.fixed_size is None else self.layout.filled(batch, self.fixed_size)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tcav.data.fields import tensors_of
+from lightning_tcav.data.fields import map_tensors, tensors_of
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import sharded_parts
 from lightning_tcav.model.lineage import TRANSPARENT, StopStep, Trail, operation_name
@@ -32,12 +32,13 @@ class Catcher(TorchFunctionMode):
 
     Args:
         stops: Whether to end the run there. If not, the run may be the user's real step, and a copy is kept.
+        change: The run goes on with what this makes of the tensor. The tensor itself is kept, with its graph.
     """
 
-    def __init__(self, trail: Trail, *, stops: bool) -> None:
+    def __init__(self, trail: Trail, *, stops: bool, change: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
         self.found: Tensor | None = None
-        self._trail, self._stops = trail, stops
+        self._trail, self._stops, self._change = trail, stops, change
         self._steps = WeakIdKeyDictionary()  # The steps that led to each tensor.
         self._occurrences = Counter[tuple[str, ...]]()
         self._open_shards = 0
@@ -53,9 +54,11 @@ class Catcher(TorchFunctionMode):
                 stack.enter_context(self)
             yield
 
-    def _module_returned(self, _module: nn.Module, _inputs: object, output: object) -> None:
-        if not self._occurrences and self._trail.position < len(tensors := tensors_of([output])):
-            self._note(tensors[self._trail.position], ())
+    def _module_returned(self, _module: nn.Module, _inputs: object, output: object) -> object:
+        if self._occurrences or self._trail.position >= len(tensors := tensors_of([output])):
+            return None
+        self._note(tensors[self._trail.position], ())
+        return self._changed(output)
 
     def _shard_entered(self, *_: object) -> None:
         self._open_shards += 1
@@ -80,12 +83,19 @@ class Catcher(TorchFunctionMode):
                     self._steps[tensor] = earlier[0]
                 else:
                     self._note(tensor, (*earlier[0], name))
+            return self._changed(result)
         return result
+
+    def _changed(self, result: object) -> object:
+        change, found = self._change, self.found
+        if change is None or found is None:
+            return result
+        return map_tensors(result, lambda tensor: change(tensor) if tensor is found else tensor)
 
     def _note(self, tensor: Tensor, steps: tuple[str, ...]) -> None:
         self._steps[tensor] = steps
         if (steps, self._occurrences[steps]) == (self._trail.steps, self._trail.occurrence):
-            self.found = tensor if self._stops else tensor.detach().clone()
+            self.found = tensor if self._stops or self._change else tensor.detach().clone()
         self._occurrences[steps] += 1
         self._stop_if_done()
 

@@ -53,8 +53,10 @@ class PoolingChoice:
     def pooled(self, layer: Layer, value: Value, maker: nn.Module | None, shape_at: ShapeAt) -> Layer:
         """`maker` is the last module with weights that ran before the layer's end."""
         x, _, packed_mask = layer.by_example(value, self.geometry)
-        if x.ndim <= 2 or self.wanted == "flatten":
+        if x.ndim <= 2:
             return layer
+        if self.wanted == "flatten":
+            return replace(layer, feature_axis=_feature_axis(x.shape, maker) or 1)
         method = "first_token" if self.wanted == "first_token" else "mean"
         if packed_mask is not None:
             return replace(layer, method=method, feature_axis=-1)

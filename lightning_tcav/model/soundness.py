@@ -1,5 +1,7 @@
 """Start-up checks that the gradients mean what the scores take them to mean."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -35,11 +37,13 @@ def check_gradients(probe: Probe, batch: Batch, is_collective: bool) -> None:
         is_collective: Whether other ranks make these passes too. Then all must be made, whatever the first show.
     """
     generator = torch.Generator().manual_seed(0)
-    with probe.trace(batch) as plain:
-        origin = _random_steps(probe, plain, _AWAY_FROM_TIES, generator)
-    with probe.trace(batch, moves=_moves(probe, plain, origin)) as start:
+    with probe.trace(batch) as start:
+        origin = _random_steps(probe, start, _AWAY_FROM_TIES, generator)
+        moves = _moves(probe, start, origin)
+    with probe.trace(batch, moves=moves) as start:
         weights = torch.randn(start.outputs.shape, generator=generator).to(start.outputs.device)
         slopes = probe.gradients(start, weights)
+    start, moves = replace(start, outputs=start.outputs.detach(), offsets={}), {}  # Frees a copy of each layer.
     errors: list[list[float]] = [[] for _ in _STEPS]
     for attempt in range(_TRIES_PER_STEP):
         for step, found in zip(_STEPS, errors, strict=True):

@@ -16,7 +16,7 @@ from lightning_tcav.errors import ADAPTER_HINT, CallFailedError, TCAVError
 from lightning_tcav.model import defaults, shapes, soundness
 from lightning_tcav.model.hooks import Site, Value, data_of, find_sites, hookable
 from lightning_tcav.model.isolation import Reset, sharded_parts
-from lightning_tcav.model.pooling import Layer
+from lightning_tcav.model.pooling import Layer, PooledShape
 from lightning_tcav.model.probe import Pass, Probe, call_count_error
 
 Seen = Mapping[str, list[Value]]  # What each site returned, each time that it ran.
@@ -45,6 +45,7 @@ class ModelSpec:
 
     template: Probe
     widths: Mapping[str, int]  # Of each layer's pooled activations.
+    shapes: Mapping[str, PooledShape]
     dtype: torch.dtype
     output_width: int
     largest_values: int  # In one example's input, or its output at any watched layer.
@@ -118,6 +119,7 @@ def inspect_model(model: nn.Module, probe: Probe, batches: tuple[Batch, Batch], 
     return ModelSpec(
         template=replace(probe, reset=_outside_isolation),
         widths={name: vectors.shape[1] for name, vectors in pooled.items()},
+        shapes={name: layer.pooled_shape(trace.values[name], trace.geometry) for name, layer in probe.layers.items()},
         dtype=next(iter(pooled.values())).dtype,
         output_width=trace.outputs.shape[1],
         largest_values=max(max(map(extent, tensors)) // size, 1),
@@ -221,7 +223,7 @@ def _pooled(
 
     fits_main = isinstance(main, Tensor) and mask is not None and mask.shape[1] in main.shape[1:]
     choice = shapes.PoolingChoice(request.pooling, first.geometry, request.sizes_vary, fits_main)
-    needs_makers = request.pooling != "flatten" and any(data_of(seen[site.name][0]).ndim > 2 for site in sites)
+    needs_makers = any(data_of(seen[site.name][0]).ndim > 2 for site in sites)
     makers = _makers(model, probe, batch, sites) if needs_makers else {}
     return {
         (name := layer.site.name): choice.pooled(

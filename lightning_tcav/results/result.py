@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.results import display, storage, verdicts
+from lightning_tcav.results.detectors import Detector
 from lightning_tcav.results.findings import Finding, findings
 from lightning_tcav.results.storage import Json
 
@@ -59,12 +60,14 @@ class TCAVResult:
         provenance: Layers, output, estimator, pooling, seed, step, versions and the examples' fingerprints.
         cavs: Unit vectors by concept and layer. Of a history, only each stage's latest result keeps them.
         histograms: The sensitivities' distributions by concept and layer, kept like `cavs`.
+        detectors: What `locate` and `carriers` use, kept and saved with `cavs`.
     """
 
     tables: Mapping[str, pd.DataFrame]
     provenance: Json
     cavs: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)
     histograms: Mapping[tuple[str, str], Histogram] = field(default_factory=dict)
+    detectors: Mapping[tuple[str, str], Detector] = field(default_factory=dict)
 
     @classmethod
     def failed(cls, error: str, **context: object) -> TCAVResult:
@@ -123,10 +126,10 @@ class TCAVResult:
         storage.write_atomically(path, storage.dumps(self.tables, self.provenance).encode())
 
     def save_cavs(self, path: str | os.PathLike[str]) -> None:
-        """Write the CAVs as a NumPy `.npz` archive."""
+        """Write the CAVs, and what `locate` and `carriers` need, as a NumPy `.npz` archive."""
         if not self.cavs:
             self.cav("", "")  # Raises, with the reason.
-        storage.write_cavs(path, {key: vector.numpy() for key, vector in self.cavs.items()})
+        storage.write_cavs(path, {key: vector.numpy() for key, vector in self.cavs.items()}, self.detectors)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, cavs: str | os.PathLike[str] | None = None) -> TCAVResult:
@@ -136,7 +139,8 @@ class TCAVResult:
             return cls(tables, provenance)
         import torch
 
-        return cls(tables, provenance, {key: torch.from_numpy(v) for key, v in storage.read_cavs(cavs).items()})
+        vectors, detectors = storage.read_cavs(cavs)
+        return cls(tables, provenance, {key: torch.from_numpy(v) for key, v in vectors.items()}, {}, detectors)
 
     def tables_only(self) -> TCAVResult:
         """This result without the parts that grow with the layers' width or the validation set."""

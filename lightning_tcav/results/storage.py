@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import verdicts
+from lightning_tcav.results.detectors import Detector
 
 FORMAT = "lightning-tcav-result"
 VERSION = 2  # Adds the table "reliance" and concepts without examples. Version 1 needs no migration.
-CAV_VERSION = 1
+CAV_VERSION = 2  # Adds the detectors.
 _PROVENANCE = {
     *("layers", "pooling", "output", "targets", "estimator", "draws", "test", "seed", "max_per_class"),
     *("concepts", "pool", "validation", "versions"),
 }
 Json = Mapping[str, Any]  # A provenance or a row as it is stored. Its keys depend on the format version.
 Tables = Mapping[str, pd.DataFrame]
+Key = tuple[str, str]  # A concept and a layer.
 FilePath = str | os.PathLike[str]
 
 
@@ -116,17 +118,29 @@ def to_csv(frame: pd.DataFrame) -> str:
     return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
 
 
-def write_cavs(path: FilePath, cavs: Mapping[tuple[str, str], NDArray[np.floating]]) -> None:
-    np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=CAV_VERSION)
+def write_cavs(path: FilePath, cavs: Mapping[Key, NDArray[np.floating]], detectors: Mapping[Key, Detector]) -> None:
+    parts = {
+        f"{field}_{index}": values
+        for index, key in enumerate(cavs)
+        if key in detectors
+        for field, values in detectors[key]._asdict().items()
+    }
+    np.savez(buffer := io.BytesIO(), *cavs.values(), names=np.array(list(cavs)), version=CAV_VERSION, **parts)
     write_atomically(path, buffer.getvalue())
 
 
-def read_cavs(path: FilePath) -> dict[tuple[str, str], NDArray[np.floating]]:
+def read_cavs(path: FilePath) -> tuple[dict[Key, NDArray[np.floating]], dict[Key, Detector]]:
     try:
         with np.load(os.path.expanduser(path), allow_pickle=False) as archive:
-            if archive["version"] != CAV_VERSION:
+            if int(archive["version"]) not in range(1, CAV_VERSION + 1):
                 raise ValueError(f"its format version is {archive['version']}; upgrade lightning-tcav")
-            return {(c, layer): archive[f"arr_{i}"] for i, (c, layer) in enumerate(archive["names"].tolist())}
+            indices = {(concept, layer): index for index, (concept, layer) in enumerate(archive["names"].tolist())}
+            detectors = {
+                key: Detector(*(archive[f"{field}_{index}"] for field in Detector._fields))
+                for key, index in indices.items()
+                if f"weights_{index}" in archive
+            }
+            return {key: archive[f"arr_{index}"] for key, index in indices.items()}, detectors
     except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise TCAVError(
             f"Cannot read CAVs from {os.fspath(path)!r} ({error}). Give a file from `save_cavs`."

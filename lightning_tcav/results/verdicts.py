@@ -48,8 +48,9 @@ def judged(measured: pd.DataFrame) -> pd.DataFrame:
     doubt = np.select(list(doubts.values()), list(doubts), "")
     responds = is_examples & (matters | (measured["layer_effect"].abs() >= ASSOCIATED_EFFECT))
     verdict = np.select([responds, matters, is_small & (doubt == "")], [ASSOCIATED, RELIES, IGNORES], UNCLEAR)
-    reason = np.where((verdict == UNCLEAR) & is_small, doubt, "").astype(object)
-    for row in np.flatnonzero((verdict == UNCLEAR) & ~is_small).tolist():
+    is_doubted = is_small | ((doubt == INVISIBLE) & size.notna())
+    reason = np.where((verdict == UNCLEAR) & is_doubted, doubt, "").astype(object)
+    for row in np.flatnonzero((verdict == UNCLEAR) & ~is_doubted).tolist():
         reason[row] = _what_would_settle(*(measured[name].iat[row] for name in _NEEDED))
     return measured.assign(verdict=verdict, reason=reason)[COLUMNS]
 
