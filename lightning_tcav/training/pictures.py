@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tcav.reporting import canvas, cards, figures
+from lightning_tcav.reporting import canvas, cards, figures, gallery
 from lightning_tcav.results.result import TCAVResult, history_frame
 from lightning_tcav.training import tags
 
@@ -18,6 +18,8 @@ def pictures_of(history: list[TCAVResult], kinds: Collection[str]) -> dict[str, 
     drawn = {"findings": cards.plot_findings(history)}
     for rank, finding in enumerate(result.findings[:RELIANCE_CARDS], 1):
         drawn[f"reliance {rank}"] = cards.reliance_card(frame, finding.concept, result.provenance)
+        if overlays := gallery.overlay_card(result, finding.concept):
+            drawn[f"where {rank}"] = overlays
     for layer in result.provenance["layers"]:
         if "heat_maps" in kinds:
             drawn[f"heat map/{tags.escape(layer)}"] = figures.heat_card(result, layer)

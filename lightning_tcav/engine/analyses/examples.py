@@ -1,5 +1,6 @@
 """The audit of single examples: each one's sensitivity and alignment, and the extremes to look at."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,9 +11,10 @@ from torch import Tensor
 from lightning_tcav.data import loaders
 from lightning_tcav.data.fields import Item
 from lightning_tcav.data.layout import rows_of
-from lightning_tcav.data.previews import preview
+from lightning_tcav.data.previews import BLANK, preview
 from lightning_tcav.engine import frames
 from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch, own_output
+from lightning_tcav.engine.overlays import overlays, tokenizer_of
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.stats.states import Records
 
@@ -49,9 +51,17 @@ class ExampleAudit:
             extremes = _extremes(examples)
             own = self._previews(sorted(set(extremes["id"])))
         shown = {id_: found for previews in ranks.gather(own) for id_, found in previews.items()}
+        most = extremes[extremes["end"] == "most"]
+        wanted = list(zip(most["concept"], most["layer"], most["id"].tolist(), strict=True))
+        context, sample = self._context, self._context.sample
+        own_maps = overlays(
+            context.plan, context.probe, sample.chunks(), len(sample.keys), wanted, context.cavs.detectors
+        )
+        maps = dict(ChainMap(*ranks.gather(own_maps)))
         self._tables = {"examples": examples.drop(columns="id")}
         if len(extremes):
-            previews = [shown.get(id_, {"image": "", "text": ""}) for id_ in extremes.pop("id")]
+            keys = zip(extremes["concept"], extremes["layer"], extremes.pop("id"), strict=True)
+            previews = [BLANK | shown.get(key[2], {}) | maps.get(key, {}) for key in keys]
             self._tables["extremes"] = extremes.join(pd.DataFrame(previews))
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -86,8 +96,7 @@ class ExampleAudit:
         elif plan.layout.is_divisible and not any(plan.layout.axes.values()):
             for batch, rows in sample.chunks():
                 items |= {int(rows[i]): rows_of(batch)[i] for i in np.flatnonzero(np.isin(rows, ids))}
-        tokenizer = getattr(plan.collate, "tokenizer", None)
-        return {id_: preview(item, plan.reading.roles, tokenizer) for id_, item in items.items()}
+        return {id_: preview(item, plan.reading.roles, tokenizer_of(plan)) for id_, item in items.items()}
 
 
 def _extremes(examples: pd.DataFrame) -> pd.DataFrame:
