@@ -5,10 +5,11 @@ import simulated_device as sim
 import torch
 from helpers import Module, assert_same, concepts, loader, mlp, shifted, table, trainer
 from test_models import Recurrent, sentences, text_loader
+from test_search import marked_images, marked_net
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tcav import Concept, TCAVCallback, TCAVScore, compare, tcav
+from lightning_tcav import Concept, TCAVCallback, TCAVScore, carriers, compare, discover, locate, tcav
 from lightning_tcav.captum import CAVClassifier
 from lightning_tcav.engine import memory
 from lightning_tcav.engine.offline import prepare
@@ -51,6 +52,17 @@ def test_the_other_fronts():
     assert TCAVScore(3).to(DEVICE)(x[:, 0], y).cpu()[0].item() == pytest.approx(
         (x[y == 0, 0] > 0).float().mean().item()
     )
+
+
+@pytest.mark.usefixtures("_either_kind_of_device")
+def test_locating_ranking_and_discovering():
+    model, (images, labels, has), found = marked_net(), marked_images(120), []
+    for device in ("cpu", DEVICE):
+        result = tcav(model.to(device), (images, labels), {"c": Concept(column=has)}, draws=2, audit="examples")
+        ranked = carriers(model, images, result, "c").sort_values("index")["strength"].to_numpy()
+        candidate = discover(model, (images, labels)).strengths["candidate 1"].to_numpy()
+        found.append([locate(model, images, result, "c"), torch.tensor(ranked), torch.tensor(candidate)])
+    torch.testing.assert_close(*found, atol=0.01, rtol=0.01)
 
 
 class Split(nn.Module):

@@ -148,7 +148,7 @@ def test_a_reader_that_stops_early_costs_neither_the_report_nor_the_exit_code():
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
     assert (done.returncode, "BrokenPipe" in done.stderr) == (0, False)
-    assert "Against the baseline" in Path("x.html").read_text("utf-8")
+    assert "What has changed?" in Path("x.html").read_text("utf-8")
 
 
 class Stream(IterableDataset):
@@ -234,6 +234,19 @@ def test_score_reads_the_batches_that_the_trainer_would(kind, limit, count):
         result = TCAVResult.load(f"out/{name}.json")
         assert result.provenance["validation"]["count"] == count
         assert_same(result, callback.result)
+
+
+def test_discover_needs_no_callback_and_writes_a_report_and_the_strengths(capsys):
+    config = small("plain")
+    score(config)  # Makes the checkpoints.
+    del config["trainer"]["callbacks"]
+    Path("bare.yaml").write_text(yaml.safe_dump(config))
+    checkpoint = next(Path().rglob("1.*t"))
+    assert main(["discover", str(checkpoint), "-c", "bare.yaml", "-o", "strengths.csv"]) == 0
+    assert "Candidate 1 is in" in capsys.readouterr().out
+    assert "Candidate 1 is in" in Path("discovery.html").read_text()
+    assert Path("strengths.csv").read_text().startswith("index,candidate 1,")
+    assert main(["discover", str(checkpoint.parent), "-c", "bare.yaml"]) == 2
 
 
 @pytest.mark.parametrize(("kind", "devices", "count"), [("shuffled", 1, 30), ("plain", 2, 60), ("plain", [0, 1], 60)])

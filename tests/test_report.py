@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import Known, shifted, table
+from test_search import marked_images, marked_net
 from torch import nn
 
-from lightning_tcav import Concept, TCAVResult, compare, tcav, write_report
+from lightning_tcav import Concept, TCAVResult, compare, discover, tcav, write_report
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">"
@@ -103,6 +104,13 @@ def test_a_comparison_shows_before_and_after_and_nothing_in_place_of_a_failure(s
     assert page.locator(".bar b").all_inner_texts() == [points, "not measured"]
     assert {row[4] for row in cells(page, "changes")} == {"\N{EN DASH}"}
     assert page.locator(".table").count() == 1
+
+
+def test_a_discovery_shows_each_candidates_examples_and_maps(show):
+    page = show(discover(marked_net(), marked_images(300)[:2], candidates=2))
+    assert page.inner_text(".statement").startswith("Candidate 1 is in")
+    assert page.locator("article").first.locator("img").count() == 8 + 8 + 8
+    assert len(cells(page, "spread")) == 2
 
 
 def test_a_result_of_the_first_release_has_a_report(show):

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-tcav",
-        description="Score concepts in checkpoints, compare results, and write reports.",
+        description="Score concepts in checkpoints, discover shortcuts, compare results, and write reports.",
         epilog=f"Exit codes: 0 success, {REGRESSION} regression or broken expectation, {ERROR} error.",
     )
     parser.add_argument("--version", action="version", version=VERSION)
@@ -45,15 +45,25 @@ def _parser() -> argparse.ArgumentParser:
 
     score = commands.add_parser("score", help="score checkpoints, set up as in a LightningCLI config")
     score.add_argument("checkpoints", nargs="+", help="checkpoint files, or folders of them")
-    score.add_argument("-c", "--config", required=True, help="YAML with model, data and a TCAVCallback")
-    score.add_argument("--model", metavar="CLASS", help="the model's import path, if the YAML has no class_path")
-    score.add_argument("--data", metavar="CLASS", help="the DataModule's import path, likewise")
-    score.add_argument("--device", help="default: cuda if there is one, else cpu")
-    score.add_argument("--weights", metavar="KEY", help="which to score, if a checkpoint holds several sets (EMA)")
-    score.add_argument("--trust", action="store_true", help="allow checkpoints that can run code when loaded")
     score.add_argument("-o", "--output", metavar="FOLDER", help="save each result here, named after its checkpoint")
     score.add_argument("--table", choices=("scores", "reliance"), default="scores", help="to print as JSON or CSV")
     score.set_defaults(run=_score)
+
+    discover = commands.add_parser("discover", help="propose shortcuts that a checkpoint may rely on")
+    discover.add_argument("checkpoint")
+    discover.add_argument("--report", metavar="HTML", default="discovery.html", help="default: %(default)s")
+    discover.add_argument("-o", "--output", metavar="CSV", help="save each example's strengths here")
+    discover.set_defaults(run=_discover)
+
+    for command in (score, discover):
+        command.add_argument(
+            "-c", "--config", required=True, help="LightningCLI's YAML. `score` needs a TCAVCallback in it"
+        )
+        command.add_argument("--model", metavar="CLASS", help="the model's import path, if the YAML has no class_path")
+        command.add_argument("--data", metavar="CLASS", help="the DataModule's import path, likewise")
+        command.add_argument("--device", help="default: cuda if there is one, else cpu")
+        command.add_argument("--weights", metavar="KEY", help="which to use, if a checkpoint holds several sets (EMA)")
+        command.add_argument("--trust", action="store_true", help="allow checkpoints that can run code when loaded")
 
     compare = commands.add_parser("compare", help="compare two saved results")
     compare.add_argument("baseline")
@@ -79,12 +89,12 @@ def _parser() -> argparse.ArgumentParser:
 def _score(args: argparse.Namespace) -> int:
     import pandas as pd
 
-    from lightning_tcav.cli.config import score_from_config
+    from lightning_tcav.cli.config import set_up
+    from lightning_tcav.engine.sweep import score_checkpoints
 
     with contextlib.redirect_stdout(sys.stderr):  # The user's code may print, and stdout may be parsed.
-        results = score_from_config(
-            args.config, args.checkpoints, args.model, args.data, args.device, args.trust, args.weights
-        )
+        model, data, options = set_up(args.config, args.model, args.data, args.device, needs_concepts=True)
+        results = score_checkpoints(model, args.checkpoints, data, options, args.trust, True, args.weights)
     names = [result.provenance["checkpoint"] for result in results]
     if args.output:
         stems = [Path(name).stem for name in names]
@@ -95,6 +105,24 @@ def _score(args: argparse.Namespace) -> int:
     ]
     text = "\n\n".join(f"{name}\n{result!r}" for name, result in zip(names, results, strict=True))
     _emit(args, results, text, pd.concat(frames), {})
+    return 0
+
+
+def _discover(args: argparse.Namespace) -> int:
+    from lightning_tcav.cli.config import set_up
+    from lightning_tcav.engine.discovering import CANDIDATES, find_candidates
+    from lightning_tcav.engine.sweep import load_weights
+    from lightning_tcav.reporting.report import write_report
+    from lightning_tcav.results import storage
+
+    with contextlib.redirect_stdout(sys.stderr):
+        model, data, options = set_up(args.config, args.model, args.data, args.device, needs_concepts=False)
+        load_weights(model, args.checkpoint, args.trust, args.weights)
+        discovery = find_candidates(model, data, options, CANDIDATES, progress=True)
+    write_report(discovery, args.report)
+    if args.output:
+        storage.write_atomically(args.output, storage.to_csv(discovery.strengths.reset_index()).encode())
+    _show(f"{discovery!r}\nThe report is {args.report}.")
     return 0
 
 

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 import yaml
@@ -14,26 +14,28 @@ from pytorch_lightning import LightningDataModule
 from lightning_tcav.cli.building import build, section
 from lightning_tcav.cli.limits import limited
 from lightning_tcav.compat.lightning import overrides
-from lightning_tcav.engine.offline import validation_loader
-from lightning_tcav.engine.options import Options
-from lightning_tcav.engine.sweep import score_checkpoints
+from lightning_tcav.engine.offline import OwnedLoader, validation_loader
+from lightning_tcav.engine.options import NO_CONCEPTS, Options
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import private_randomness
-from lightning_tcav.results.result import TCAVResult
 
 
-def score_from_config(
-    path: str,
-    checkpoints: Sequence[str],
-    model_class: str | None,
-    data_class: str | None,
-    device: str | None,
-    trust: bool,
-    weights: str | None,
-) -> list[TCAVResult]:
+class Setup(NamedTuple):
+    model: torch.nn.Module
+    data: OwnedLoader
+    options: Options
+
+
+def set_up(
+    path: str, model_class: str | None, data_class: str | None, device: str | None, needs_concepts: bool
+) -> Setup:
     config = _read(path)
     trainer = section("trainer", config.get("trainer"))
-    entry = _our_entry(trainer, path)
+    entry = _our_entry(trainer)
+    if entry is None and needs_concepts:
+        raise TCAVError(
+            f"{path!r} has no lightning_tcav.TCAVCallback under trainer.callbacks. Add one, with `concepts`."
+        )
     sys.path.insert(0, os.getcwd())  # As when the user runs their own script from here.
 
     # The run's seed, so that a DataModule that splits at random finds the same validation set.
@@ -44,8 +46,8 @@ def score_from_config(
             raise TCAVError(f"The config's `model` is a {type(model).__name__}. Name a LightningModule.")
         has_data = config.get("data") is not None or data_class is not None
         data = cast(LightningDataModule, build("data", config.get("data"), data_class) if has_data else model)
-        callback = vars(build("TCAVCallback", entry, check_parts=True))
-        options: Options = callback["options"]
+        callback = vars(build("TCAVCallback", entry, check_parts=True)) if entry else {}
+        options: Options = callback.get("options", Options(concepts=NO_CONCEPTS))
         if not hasattr(data, "val_dataloader") or not (has_data or overrides(data, "val_dataloader")):
             raise TCAVError(f"{path!r} gives no validation data. Add a `data` section, or pass --data.")
         with _blaming_the_config(path):
@@ -53,11 +55,11 @@ def score_from_config(
                 configure()
             data.prepare_data()
             data.setup("fit")  # The stage in which the run made its validation set.
-            loaded = limited(validation_loader(data, callback["dataloader_idx"]), trainer, options.seed)
+            loaded = limited(validation_loader(data, callback.get("dataloader_idx", 0)), trainer, options.seed)
     if str(trainer.get("precision")).startswith("64"):
         model.double()
     model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return score_checkpoints(model, checkpoints, loaded, options, trust, progress=True, weights=weights)
+    return Setup(model, loaded, options)
 
 
 def _read(path: str) -> Mapping[str, object]:
@@ -70,14 +72,14 @@ def _read(path: str) -> Mapping[str, object]:
     return section("fit", config.get("fit", config))
 
 
-def _our_entry(trainer: Mapping[str, object], path: str) -> object:
+def _our_entry(trainer: Mapping[str, object]) -> object:
     listed = trainer.get("callbacks")
     for entry in listed if isinstance(listed, list) else [listed]:
         if str(entry.get("class_path") if isinstance(entry, dict) else entry).endswith("TCAVCallback"):
             if isinstance(entry, dict) and entry["class_path"] == "TCAVCallback":  # LightningCLI takes short names.
                 return {**entry, "class_path": "lightning_tcav.TCAVCallback"}
             return entry
-    raise TCAVError(f"{path!r} has no lightning_tcav.TCAVCallback under trainer.callbacks. Add one, with `concepts`.")
+    return None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from lightning_tcav.engine import checkpoint_files
 from lightning_tcav.engine.offline import Prepared, prepare
 from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.weights import choose_weights
+from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import history
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.results.storage import FilePath
@@ -43,6 +44,14 @@ def score_checkpoints(
     finally:
         model.load_state_dict(own)
     return results
+
+
+def load_weights(model: nn.Module, checkpoint: FilePath, trust: bool, weights: str | None) -> None:
+    file, *others = checkpoint_files.find_files(checkpoint)
+    if others:
+        raise TCAVError(f"{str(checkpoint)!r} holds {1 + len(others)} checkpoints. Name one of them.")
+    checkpoint_files.check_intact(file)
+    model.load_state_dict(_open(file, model, trust, weights)[0])
 
 
 def _open(

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Mapping
 from importlib.resources import files
 
@@ -15,6 +16,7 @@ from lightning_tcav.results import storage
 def write(path: storage.FilePath, template: str, parts: Mapping[str, object]) -> None:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    environment.filters["from_json"] = json.loads
     script = files(__package__).joinpath("templates/tables.js").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     text = environment.get_template(template).render(script=script, script_digest=digest, **parts)

@@ -1,28 +1,42 @@
-"""One self-contained HTML page for a result, a history or a comparison."""
+"""One self-contained HTML page for a result, a history, a comparison or a discovery."""
 
 from collections.abc import Sequence
 
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.reporting import cards, figures, page, report_tables
 from lightning_tcav.results import display, findings, storage, tables
+from lightning_tcav.results.candidates import Candidates
 from lightning_tcav.results.comparison import Comparison
 from lightning_tcav.results.result import TCAVResult, as_history, history_frame
 from lightning_tcav.results.storage import Json
 
 
-def write_report(subject: TCAVResult | Sequence[TCAVResult] | Comparison, path: storage.FilePath) -> None:
+def write_report(subject: TCAVResult | Sequence[TCAVResult] | Comparison | Candidates, path: storage.FilePath) -> None:
     """Write an HTML report: one file that needs no network, with the findings first and every row searchable.
 
     Args:
-        subject: A result, a history or a comparison. Tables and audits are those of the latest result.
+        subject: A result, a history, a comparison or a discovery. Tables and audits are those of the latest result.
         path: The file to write.
     """
+    if isinstance(subject, Candidates):
+        page.write(path, "discovery.html", _candidates(subject))
+        return
     if isinstance(subject, Comparison):
         parts = _comparison(subject)
         parts |= {} if subject.candidate.missing else _result([subject.candidate])
     else:
         parts = _history(as_history(subject or ()))
     page.write(path, "report.html", parts)
+
+
+def _candidates(discovery: Candidates) -> dict[str, object]:
+    return {
+        "statements": discovery.statements,
+        "examples": storage.records(discovery.examples),
+        "spread": report_tables.of_spread(discovery.spread),
+        "advice": findings.CANDIDATE_ADVICE,
+        "nothing": findings.NO_CANDIDATES,
+    }
 
 
 def _history(history: list[TCAVResult]) -> dict[str, object]:

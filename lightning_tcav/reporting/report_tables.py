@@ -89,6 +89,10 @@ def of_comparison(comparison: Comparison) -> Json:
     )
 
 
+def of_spread(spread: pd.DataFrame) -> Json:
+    return table(spread.reset_index(), _CLASS, *(Column(name, name, digits=0, scale=100) for name in spread))
+
+
 def table(frame: pd.DataFrame, *columns: Column) -> Json:
     def cells(column: Column) -> pd.Series:
         values = frame[column.key]

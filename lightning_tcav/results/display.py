@@ -8,7 +8,7 @@ from lightning_tcav.results.findings import Finding
 from lightning_tcav.results.storage import Json, Measured
 
 COLUMNS, LINES = 80, 23  # A screen, less the prompt.
-_NAME_WIDTH, _MOST_FINDINGS, _NOTEBOOK_ROWS = 32, 8, 40
+_NAME_WIDTH, _MOST_FINDINGS, _NOTEBOOK_ROWS = 32, 6, 40
 
 
 def heading(provenance: Json) -> str:

@@ -15,7 +15,12 @@ _EVIDENCE = {
     "labelled": "Measured by comparing its {n:,} examples with validation examples of the same classes.",
     "examples": "Estimated from its {n:,} examples alone.",
 }
-_REMOVE = "If it should not, break the link in the training data, or train with ConceptUnlearning."
+CANDIDATE_ADVICE = (
+    "Candidates get no verdict, since a model relies on its own features by construction. If the pictures in the "
+    "report show one that should not matter to the task, measure it as discovery.concept('candidate 1')."
+)
+NO_CANDIDATES = "Found no feature that splits the classes' examples and goes with the output."
+_REMOVE = "If it should not, find it with locate() and carriers(), and train it out with ConceptUnlearning."
 _SHARPEN = "Give it `labels`, a `column` or an `edit`, to tell the concept from the class."
 _GUARD = "To keep it so, give it expect='ignores' and save this result as a baseline."
 
@@ -115,6 +120,8 @@ def remainder(left_out: Sequence[Finding]) -> str:
 
 def moment(provenance: Json) -> str:
     """When a result was measured, as well as it knows."""
+    if provenance.get("stage") in ("validate", "test"):
+        return f"{provenance['stage']}()"
     if provenance.get("epoch") is not None:
         return f"epoch {provenance['epoch']}"
     if provenance.get("step") is not None:
@@ -143,6 +150,17 @@ def change_statement(row: Json, provenance: Json) -> str:
         "lost": " If that was the aim, give the concept expect='ignores'.",
     }
     return statements.get(row["verdict"], moved + endings.get(row["verdict"], "")).strip()
+
+
+def candidate_statement(name: str, has: pd.Series, shares: pd.Series) -> str:
+    """`has` says which examples have a discovered candidate, and `shares` how much of each class does."""
+    start = f"{name.capitalize()} is in {has.mean():.0%} of the examples"
+    if len(shares) < 2:
+        return f"{start}."
+    top, others = shares.idxmax(), shares.drop(shares.idxmax())
+    rest = "the other class" if len(others) == 1 else "any other class"
+    label = class_name(top, shortened([top], 40)[top])
+    return f"{start}: {shares[top]:.0%} of {label}, and {'at most ' * (len(others) > 1)}{others.max():.0%} of {rest}."
 
 
 def _finding(row: Json, name: str, label: str, others: int, history: Sequence[Measured]) -> Finding:
