@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import TypeGuard, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities import rank_zero_info
@@ -19,19 +17,15 @@ from lightning_tcav.model.hooks import find_sites
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import trainer as lightning
 from lightning_tcav.training.archive import Archive
+from lightning_tcav.training.base import AnyTrainersCallback
 from lightning_tcav.training.planner import Planner
 from lightning_tcav.training.resuming import closest_key
 from lightning_tcav.training.session import Session
 from lightning_tcav.training.survival import surviving
 from lightning_tcav.training.tags import kinds_to_log
 
-if TYPE_CHECKING or not find_spec("lightning"):
-    _Base = Callback
-else:  # The two packages are separate class trees, and each Trainer accepts only its own.
-    _Base = type("_Base", (Callback, import_module("lightning.pytorch").Callback), {})
 
-
-class TCAVCallback(_Base):
+class TCAVCallback(AnyTrainersCallback):
     """Scores concepts at each validation of `fit`, and in `validate` and `test`, without changing the run.
 
     ```python

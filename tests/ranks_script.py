@@ -8,7 +8,7 @@ import torch
 from helpers import Module, concepts, mlp, table, trainer
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lightning_tcav import Concept, TCAVCallback
+from lightning_tcav import Concept, ConceptUnlearning, TCAVCallback
 from lightning_tcav.model.probe import Probe
 
 
@@ -140,6 +140,32 @@ def spawn(ranks):
     for name, watcher in zip(("full", "capped"), watchers, strict=True):
         save(run, name, watcher.result)
     torch.save({"weights": module.net.state_dict()}, "state-0.pt")
+
+
+def unlearn(ranks, **settings):
+    from test_unlearning import WAYS, Manual, Plain, batches, judged
+
+    class ShardedPlain(Plain):
+        def configure_model(self):
+            from torch.distributed.fsdp import fully_shard
+
+            for part in (self.net[0], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    for build, way in ((Plain, "edit"), (Plain, "column"), (Manual, "edit"), (ShardedPlain, "edit")):
+        sharding = pl.strategies.ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
+        strategy, module = sharding if build is ShardedPlain else "ddp", build()
+        run = trainer(
+            ConceptUnlearning({"flag": WAYS[way]}), devices=ranks, strategy=strategy, max_epochs=10, **settings
+        )
+        run.fit(module, batches())
+        weights = {
+            name: getattr(value, "full_tensor", value.clone)().cpu() for name, value in module.state_dict().items()
+        }
+        (whole := Plain()).load_state_dict(weights)
+        reliance, accuracy = judged(whole)
+        assert abs(reliance) < 0.12 and accuracy > 0.74, (build, way, reliance, accuracy)
+        assert run.strategy.broadcast(reliance) == reliance
 
 
 def one_rank(weights, val=None, watchers=None):

@@ -55,6 +55,10 @@ def test_ddp(scenario, ranks):
     assert_same(TCAVResult.load("one-sided-1.json"), plain)
 
 
+def test_unlearning_under_ddp_and_fsdp2():
+    launch("unlearn", 2)
+
+
 def test_ddp_spawn_returns_the_result_to_the_parent():
     launch("spawn", 2)
     check_against_one_rank(1)

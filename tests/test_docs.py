@@ -62,6 +62,14 @@ def test_quick_start_shows_a_shortcut_being_picked_up():
     assert list(Path("lightning_logs").rglob("events.*"))
 
 
+def test_the_worked_path_ends_with_the_shortcut_gone():
+    import fix_a_shortcut
+
+    (row,) = fix_a_shortcut.main().leading_rows.itertuples()
+    assert (row.target, row.verdict) == (3, "improved")
+    assert row.reliance_baseline > 0.2 > 0.05 > abs(row.reliance_candidate)
+
+
 def test_captions():
     import captions
 

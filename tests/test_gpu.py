@@ -4,9 +4,10 @@ import torch
 from helpers import Module, assert_same, concepts, fit, loader, trainer
 from test_callback import snapshot, stochastic_module
 from test_models import Recurrent, sentences, text_loader
+from test_unlearning import WAYS, Plain, batches, judged
 from torch import nn
 
-from lightning_tcav import TCAVCallback, TCAVError, tcav
+from lightning_tcav import ConceptUnlearning, TCAVCallback, TCAVError, tcav
 from lightning_tcav.engine.options import ESTIMATORS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,6 +45,13 @@ def test_training_is_bit_identical():
         return snapshot(run.lightning_module), torch.cuda.get_rng_state().tolist()
 
     assert train(TCAVCallback(concepts())) == train()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_unlearning_with_a_loss_scaler(way):
+    unlearning, model = ConceptUnlearning({"flag": WAYS[way]}), Plain()
+    trainer(unlearning, accelerator="cuda", precision="16-mixed", max_epochs=8).fit(model, batches())
+    assert abs(judged(model.cpu())[0]) < 0.12
 
 
 def test_the_first_fsdp_is_refused_with_the_way_out():

@@ -57,6 +57,18 @@ def has_transfer_hooks(trainer: Trainer) -> bool:
     return any(transfer_hook(name, _datamodule(trainer), trainer.lightning_module) for name in TRANSFER_HOOKS)
 
 
+def transfer_of(trainer: Trainer, dataloader_idx: int) -> Callable[[Batch], Batch]:
+    """The steps by which Lightning's loops take a batch from the loader to the step."""
+    convert = unintercepted(trainer.precision_plugin, "convert_input")
+    before = transfer_hook(TRANSFER_HOOKS[0], _datamodule(trainer), trainer.lightning_module)
+
+    def transfer(batch: Batch) -> Batch:
+        batch = before(convert(batch), dataloader_idx) if before else convert(batch)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+    return transfer
+
+
 def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtime:
     module, plugin, datamodule = trainer.lightning_module, trainer.precision_plugin, _datamodule(trainer)
     if (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size) != trainer.world_size:
@@ -64,15 +76,9 @@ def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtim
             "Tensor parallelism splits a layer's activations, which TCAV needs whole. "
             "Set tensor_parallel_size=1, or score checkpoints with `tcav_checkpoints`."
         )
-    convert, before = unintercepted(plugin, "convert_input"), transfer_hook(TRANSFER_HOOKS[0], datamodule, module)
-
-    def transfer(batch: Batch) -> Batch:  # The steps that Lightning's evaluation loop takes.
-        batch = before(convert(batch), dataloader_idx) if before else convert(batch)
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
-
     return Runtime(
         trainer.strategy.root_device,
-        transfer,
+        transfer_of(trainer, dataloader_idx),
         has_transfer_hooks(trainer),
         plugin.forward_context,
         bind_step(unintercepted(module, step_name(trainer)), dataloader_idx, len(listed(loaders)) > 1),

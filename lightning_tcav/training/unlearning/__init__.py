@@ -1,0 +1,1 @@
+"""Training a concept out of a model, from outside its `training_step`."""
