@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import psutil
+import pytorch_lightning as pl
 import torch
 from jobs import (
     AS_CAPTUM,
@@ -31,7 +32,19 @@ from planted import ARCHITECTURES, digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tcav import TCAVCallback, compare, plots, tcav, tcav_checkpoints, write_report
+from lightning_tcav import (
+    Concept,
+    ConceptUnlearning,
+    TCAVCallback,
+    carriers,
+    compare,
+    discover,
+    locate,
+    plots,
+    tcav,
+    tcav_checkpoints,
+    write_report,
+)
 from lightning_tcav.reporting import canvas
 
 
@@ -127,8 +140,6 @@ def _scaling(size: str) -> None:
 
 def growth() -> None:
     """Resident memory over 200 epochs, with TensorBoard on."""
-    import pytorch_lightning as pl
-
     sizes = {}
 
     class Gauge(pl.Callback):
@@ -168,13 +179,51 @@ def fronts() -> None:
         print(f"{len(result.to_frame()):,} rows:", ", ".join(f"{name} {time:.2f} s" for name, time in timings.items()))
 
 
+def loop() -> None:
+    """Finding and unlearning, against a plain loop of forward passes and a plain epoch."""
+    from torchvision import models
+
+    jobs = {"digits": (digits.DigitNet, (1, 24, 24), 1000), "digits, many": (digits.DigitNet, (1, 24, 24), 50_000)}
+    jobs["ResNet-18"] = (lambda: models.resnet18(num_classes=10), (3, 112, 112), 1000)
+    for name, (build, shape, size) in jobs.items():
+        model, data = build().to(DEVICE).eval(), DataLoader(Repeated(size, shape, 10), 64)
+        result = tcav(model, data, {"c": data.dataset.inputs[:50] + 0.5}, progress=False)
+        with torch.no_grad():
+            plain = seconds(lambda: [model(inputs.to(DEVICE)) for inputs, _ in data])
+        work = {
+            "locate": lambda: locate(model, data, result, "c"),
+            "carriers": lambda: carriers(model, data, result, "c", progress=False),
+            "discover": lambda: discover(model, data, progress=False),
+        }
+        print(
+            f"{name}: plain {plain:.2f} s;",
+            ", ".join(f"{key} {seconds(run) / plain:.2f}x" for key, run in work.items()),
+        )
+        few = DataLoader(Repeated(min(size, 10_000), shape, 10), 64)
+        ways = {"edit": Concept(edit=lambda x: x + 0.5), "column": Concept(column=lambda batch: batch[1] % 2)}
+
+        def epoch(*callbacks: ConceptUnlearning) -> float:
+            trainer = pl.Trainer(
+                max_epochs=1,
+                callbacks=list(callbacks),
+                logger=False,
+                enable_progress_bar=False,
+                enable_checkpointing=False,
+            )
+            return seconds(lambda: trainer.fit(Classifier(build()), few))
+
+        plain = min(epoch(), epoch())
+        ratios = (f"{key} {epoch(ConceptUnlearning({key: concept})) / plain:.2f}x" for key, concept in ways.items())
+        print(f"  an epoch {plain:.2f} s; unlearning by", ", ".join(ratios))
+
+
 def _child(*arguments: str, **variables: str) -> str:
     command = [sys.executable, str(SCRIPT), *arguments]
     return subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()[-1]
 
 
 SCRIPT = Path(__file__).resolve()
-PARTS = (fitting, quickstart, ranks, scaling, growth, fronts)
+PARTS = (fitting, quickstart, ranks, scaling, growth, fronts, loop)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -95,6 +95,12 @@ class Scenario:
             examples = held_out[rows[:count]]
             return self.add(examples.inputs), examples.labels
 
+    def training_data(self, recipe: str, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the training inputs as biased as a recipe has them, their labels, and which have the artefact."""
+        with self._seeded("training data", seed):
+            has_artefact = self._draw(self.task().train.labels, self._rates(recipe))
+            return self._plant(self.task().train, has_artefact).inputs, self.task().train.labels, has_artefact
+
     def models(self) -> list[Trained]:
         """Train the models, or load them from the folder LIGHTNING_TCAV_CACHE. Empty it after changing the code."""
         recipes = [recipe for recipe in RECIPES if recipe != "second" or self.second_target is not None]
@@ -103,7 +109,7 @@ class Scenario:
     def _model(self, recipe: str, seed: int) -> Trained:
         task, schedule = self.task(), SCHEDULES[self.architecture]
         schedule = replace(schedule, steps=self.steps or schedule.steps)
-        rates = {"honest": (self.prevalence,) * 2, "mild": self.mild}.get(recipe, self.strong)
+        rates = self._rates(recipe)
         settings = (recipe, np.round(rates, 4).tolist(), self.rates, self.target, schedule.steps, self.truth_size)
         folder = Path(os.environ.get("LIGHTNING_TCAV_CACHE") or Path(tempfile.gettempdir(), "lightning_tcav_truth"))
         path = folder / f"{self.name}-{seed}-{zlib.crc32(repr(settings).encode()):08x}.pt"
@@ -122,6 +128,9 @@ class Scenario:
         model.load_state_dict(stored["weights"])
         truths = stored["truth_clean"].numpy(), stored["truth_edit"].numpy()
         return Trained(model.eval(), recipe, seed, stored["accuracy"].item(), *truths)
+
+    def _rates(self, recipe: str) -> Rates:
+        return {"honest": (self.prevalence, self.prevalence), "mild": self.mild}.get(recipe, self.strong)
 
     def _draw(self, labels: Tensor, rates: Rates, second: bool = False) -> Tensor:
         """Choose which examples get the artefact."""
