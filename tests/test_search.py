@@ -94,6 +94,15 @@ def test_maps_peak_on_a_mark_that_moves_and_its_carriers_come_first(build, pooli
     assert roc_auc_score(has[ranked["index"].tolist()], ranked["strength"]) > 0.95
 
 
+def test_a_vision_transformer_that_ends_its_blocks_in_a_layer_scale_gets_maps_of_its_patches():
+    from transformers import Dinov2Config, Dinov2ForImageClassification
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4, "image_size": 16}
+    model, (images, labels, _) = Dinov2ForImageClassification(Dinov2Config(**sizes)), marked_images(200)
+    result, clean = tcav(model, (images, labels), {"mark": Concept(edit=mark)}), 0.5 * torch.rand(40, 3, HEIGHT, WIDTH)
+    assert hit_rate(locate(model, marked := mark(clean), result, "mark"), clean, marked) >= 0.9
+
+
 def test_bare_inputs_take_the_step_and_a_stored_result_finds_the_same():
     model, (images, labels, has) = Normalising(marked_net()), marked_images(200)
     result = tcav(model, {"image": images, "label": labels}, {"mark": Concept(column=has)})

@@ -16,6 +16,10 @@ from lightning_tcav.model.pooling import Frames, Layer
 
 MAX_FLAT_WIDTH = 2**15  # `pooling="auto"` averages a larger map onto a grid. This bounds memory at any resolution.
 _FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
+_COUNT_NAMES = (
+    *("out_channels", "out_features", "num_features", "num_channels"),
+    *("embedding_dim", "embed_dim", "hidden_size"),
+)
 # The shape of a site's output when the inputs are so many positions longer, or `None` if the model refuses those.
 ShapeAt = Callable[[int], tuple[int, ...] | None]
 
@@ -51,7 +55,7 @@ class PoolingChoice:
     mask_fits_main_input: bool
 
     def pooled(self, layer: Layer, value: Value, maker: nn.Module | None, shape_at: ShapeAt) -> Layer:
-        """`maker` is the last module with weights that ran before the layer's end."""
+        """`maker` is the last module with `feature_counts` that ran before the layer's end."""
         x, _, packed_mask = layer.by_example(value, self.geometry)
         if x.ndim <= 2:
             return layer
@@ -122,19 +126,15 @@ def _measure_frames(
     return frames
 
 
+def feature_counts(module: nn.Module | None) -> list[int]:
+    """How many features a module says that it gives. One of the user's own, such as a layer scale, may not say."""
+    counts = [getattr(module, name, None) for name in _COUNT_NAMES] + list(getattr(module, "normalized_shape", ()))[-1:]
+    return [count for count in counts if isinstance(count, int)]
+
+
 def _feature_axis(shape: torch.Size, maker: nn.Module | None) -> int | None:
     """1 if the channels come first, -1 if last as in a Swin transformer, and `None` if nothing tells."""
-    names = (
-        "out_channels",
-        "out_features",
-        "num_features",
-        "num_channels",
-        "embedding_dim",
-        "embed_dim",
-        "hidden_size",
-    )
-    sizes = [getattr(maker, name, None) for name in names] + list(getattr(maker, "normalized_shape", ()))[-1:]
-    fitting = [axis for axis in (1, -1) if shape[axis] in sizes]
+    fitting = [axis for axis in (1, -1) if shape[axis] in feature_counts(maker)]
     if len(fitting) == 2:
         return -1 if isinstance(maker, _FEATURES_LAST) else 1
     if fitting:

@@ -234,12 +234,14 @@ def _pooled(
 
 
 def _makers(model: nn.Module, probe: Probe, batch: Batch, sites: Sequence[Site]) -> dict[str, nn.Module]:
-    """For each site, the last module with weights of its own that ran before it."""
+    """For each site, the last module before it that has weights of its own, and says how many features it gives."""
     weighted = [part for part in hookable(model).values() if next(part.parameters(recurse=False), None) is not None]
     ran, makers = [model], {}
     probe.reset()
     with ExitStack() as stack:
-        for module in (part for part in weighted if next(part.children(), None) is None):
+        for module in (
+            part for part in weighted if next(part.children(), None) is None and shapes.feature_counts(part)
+        ):
             stack.enter_context(module.register_forward_hook(lambda module, *_: ran.append(module)))
         replace(probe, reset=lambda: None).visit(batch, sites, lambda name, _: makers.update({name: ran[-1]}))
     return makers
