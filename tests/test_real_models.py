@@ -86,6 +86,23 @@ def test_a_mask_that_cannot_be_derived_is_refused():
         tcav(Fixed(), data, {"c": data}, layers=["conv"])
 
 
+@pytest.mark.parametrize("channels", [11, 12])
+def test_a_convolution_with_as_many_channels_as_tokens_is_averaged_over_its_tokens(channels):
+    class Sentences(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(20, 6, padding_idx=0), nn.Linear(channels, 2)
+            self.conv = nn.Conv1d(6, channels, 1)
+
+        def forward(self, ids):
+            return self.head((self.conv(self.embedding(ids).mT).tanh() * (ids > 0)[:, None]).sum(2))
+
+    model, (ids, concept) = Sentences(), torch.randint(1, 20, (2, 40, 12)) * (torch.arange(12) < 7)
+    result = tcav(model, (ids, torch.arange(40) % 2), {"c": concept}, layers=["conv"])
+    means = [model.conv(model.embedding(rows[:, :7]).mT).mean((0, 2)).detach() for rows in (concept, ids)]
+    assert torch.cosine_similarity(result.cav("c", "conv"), means[0] - means[1], dim=0) > 0.9999
+
+
 class Residual(nn.Module):
     def __init__(self, cut=False):
         super().__init__()

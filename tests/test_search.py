@@ -124,8 +124,8 @@ def test_bare_inputs_take_the_step_and_a_stored_result_finds_the_same():
 class Words(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(30, 16, padding_idx=0), nn.Linear(16, 2)
-        self.block = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
+        self.embedding, self.head = nn.Embedding(30, 96, padding_idx=0), nn.Linear(96, 2)
+        self.block = nn.Sequential(nn.Linear(96, 96), nn.Tanh())
 
     def forward(self, ids):
         return self.head((self.block(self.embedding(ids)) * (ids > 0)[..., None]).sum(1).tanh())

@@ -132,6 +132,9 @@ def search_rows(scenario: Scenario, model: nn.Module) -> Iterator[Row]:
             drawn = {"ours": locate(model, marked, result, name), "CAV": projected(model, result, name, marked)}
             for method in drawn:
                 yield {"part": "locate", "kind": kind, "method": method, "value": hits(drawn[method], clean, marked)}
+                if marked.ndim == 2:  # The text model's convolution spans three tokens.
+                    near = (drawn[method].flatten(1).argmax(1) - (marked == SIGNATURE).byte().argmax(1)).abs() <= 1
+                    yield {"part": "locate", "kind": f"{kind} or next", "method": method, "value": near.numpy().mean()}
 
 
 def two_shortcut_rows(scenario: Scenario, edits: tuple[art.Edit, art.Edit], seed: int) -> Iterator[Row]:

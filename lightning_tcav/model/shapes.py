@@ -64,7 +64,7 @@ class PoolingChoice:
         method = "first_token" if self.wanted == "first_token" else "mean"
         if packed_mask is not None:
             return replace(layer, method=method, feature_axis=-1)
-        if frames := self._frames(layer, x, shape_at):
+        if frames := self._frames(layer, x, _feature_axis(x.shape, maker), shape_at):
             return replace(layer, method=method, feature_axis=-1 if frames.axis == 1 else 1, frames=frames)
         usual = -1 if self.wanted in ("token_mean", "first_token") else 1
         axis = -1 if self.wanted == "first_token" else _feature_axis(x.shape, maker) or usual
@@ -72,12 +72,15 @@ class PoolingChoice:
             return replace(layer, method=method, feature_axis=axis)
         return _within_limit(replace(layer, feature_axis=axis), x.movedim(axis, 1).shape)
 
-    def _frames(self, layer: Layer, x: Tensor, shape_at: ShapeAt) -> Frames | None:
+    def _frames(self, layer: Layer, x: Tensor, feature_axis: int | None, shape_at: ShapeAt) -> Frames | None:
         mask = self.geometry.mask
         if mask is None:
             return None
         if x.ndim == 3 and mask.shape[1] in x.shape[1:]:
-            return Frames(1 if x.shape[1] == mask.shape[1] else 2)
+            if x.shape[1] != x.shape[2]:
+                return Frames(1 if x.shape[1] == mask.shape[1] else 2)
+            if feature_axis or shape_at(-1) is None:  # As many features as positions. Otherwise a shorter input tells.
+                return Frames(2 if feature_axis == 1 else 1)
         for change in (-(mask.shape[1] // 2), mask.shape[1]):
             if change and (other := shape_at(change)) is not None:
                 return _measure_frames(mask.shape[1], change, other, shape_at, layer.batch_axis)

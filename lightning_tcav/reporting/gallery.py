@@ -58,7 +58,7 @@ def overlay_card(result: TCAVResult, concept: str) -> Figure | None:
     for line, row in enumerate(sentences):
         texts, weights = zip(*json.loads(row["tokens"]) or [("", 0)], strict=True)
         peak, height = weights.index(max(weights)), 0.78 - 0.14 * line
-        before, after = " ".join(texts[:peak])[-16:], " ".join(texts[peak + 1 :])[:16]
+        before, after = " ".join(texts[:peak])[-14:], " ".join(texts[peak + 1 :])[:14]
         figure.text(0.36, height, plain(before), size=8, ha="right")
         figure.text(0.5, height, label(texts[peak], 11), size=8, ha="center", color=COLOURS[1], weight="bold")
         figure.text(0.64, height, plain(after), size=8)
