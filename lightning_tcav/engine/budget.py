@@ -8,7 +8,9 @@ from lightning_tcav.model.spec import ModelSpec
 
 MAX_POOL, MIN_POOL = 500, 150
 MIN_SCORED, MAX_SCORED = 200, 10_000
-MIN_EDITED, MAX_EDITED = 200, 4096  # With 1,000 the error of a mean change in probability is about 0.01.
+# With 1,000 the error of a mean change in probability is under 0.01, so only a cheap model gets more.
+MIN_EDITED, ENOUGH_EDITED, MAX_EDITED = 200, 1024, 4096
+_CHEAP_VALUES = 2**14
 # The work of a pass grows with the largest tensor in it, so counts are set by how many values those hold in all.
 _POOL_VALUES, _SCORED_VALUES = 2**24, 2**23
 _EDITED_BYTES = 2**27
@@ -43,10 +45,11 @@ class Budget:
             step_bytes = _LIVE_TENSORS * 4 * values
             forward = validation_batch_size
             backward = _clip(forward * step_bytes // (step_bytes + spec.graph_bytes), 1, forward)
+        most_edited = MAX_EDITED if values < _CHEAP_VALUES else ENOUGH_EDITED
         return cls(
             _clip(_POOL_VALUES // values, MIN_POOL, MAX_POOL),
             _clip(_SCORED_VALUES // values, MIN_SCORED, MAX_SCORED),
-            _clip(_EDITED_BYTES // max(example_bytes, 1), MIN_EDITED, MAX_EDITED),
+            _clip(_EDITED_BYTES // max(example_bytes, 1), MIN_EDITED, most_edited),
             validation_batch_size,
             forward,
             backward,
