@@ -64,7 +64,8 @@ def bert() -> nn.Module:
         def forward(self, input_ids: Tensor) -> Tensor:
             return super().forward(input_ids).logits
 
-    return Logits(transformers.BertConfig(30_000, 256, 4, 4, 1024, num_labels=CLASSES))
+    sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    return Logits(transformers.BertConfig(vocab_size=30_000, intermediate_size=1024, num_labels=CLASSES, **sizes))
 
 
 def volume_net() -> nn.Module:

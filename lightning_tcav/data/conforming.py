@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_tcav.data.fields import FieldPath, Item, fields_of, map_fields, node_at
+from lightning_tcav.data.fields import FieldPath, Item, fields_of, map_fields, node_at, plain
 from lightning_tcav.data.roles import Roles, has_positions
 from lightning_tcav.errors import TCAVError
 
@@ -153,5 +153,7 @@ def _arrays(inputs: list[object]) -> list[Tensor]:
 
 
 def _ranges(inputs: list[Tensor]) -> NDArray[np.float64]:
-    ranges = np.array([[float(end) for end in array.aminmax()] for array in inputs if array.numel()]).reshape(-1, 2)
+    # NumPy, since torch would wake all its threads for each example, which can take far longer than the work.
+    arrays = (plain(array).detach().cpu().float().numpy() for array in inputs if array.numel())
+    ranges = np.array([[array.min(), array.max()] for array in arrays], dtype=np.float64).reshape(-1, 2)
     return ranges[np.isfinite(ranges).all(1)]

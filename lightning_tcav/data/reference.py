@@ -181,7 +181,8 @@ def read_reference(concepts: Mapping[str, Concept], pool: Source | None, reader:
 
 def collated(collate: Collate, items: list[Item], owner: str) -> Batch:
     try:
-        return collate([copy_of(item) for item in items])  # A collate_fn may change its items.
+        # The user's own collate_fn may change its items.
+        return collate(items if collate is default_collate else [copy_of(item) for item in items])
     except Exception as error:
         raise TCAVError(
             f"{owner} cannot be collated ({type(error).__name__}: {error}). Make its items like the "
