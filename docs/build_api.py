@@ -9,7 +9,8 @@ from lightning_tcav import plots
 
 PUBLIC = {
     "lightning_tcav": "TCAVCallback tcav tcav_checkpoints Concept TCAVResult Finding compare write_report "
-    "TCAVScore TCAVError",
+    "locate carriers discover ConceptUnlearning TCAVScore TCAVError",
+    "lightning_tcav.discovery": "Discovery",
     "lightning_tcav.options": "Options",
     "lightning_tcav.comparison": "Comparison",
     "lightning_tcav.testing": "assert_no_regression assert_relies_on assert_does_not_rely_on",
@@ -26,7 +27,7 @@ def entry(name: str, value: object, level: str) -> str:
         section = re.sub(r"\n {8}", " ", section)
         sections[index] = re.sub(r"^ {4}", "", re.sub(r"^ {4}(\w+):", r"- `\1`:", section, flags=re.M), flags=re.M)
     call = ""
-    if callable(value) and name not in ("TCAVError", "TCAVResult", "Finding", "Comparison"):
+    if callable(value) and name not in ("TCAVError", "TCAVResult", "Finding", "Comparison", "Discovery"):
         parameters = inspect.signature(value).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
         call = f"`{name}{inspect.Signature(bare)}`\n\n"

@@ -65,7 +65,7 @@ class Job:
 
     @property
     def needed_bytes(self) -> int:
-        """The formula in docs/performance.md: what is held throughout, and the larger of two stages' buffers."""
+        """What is held throughout, and the larger of two stages' buffers."""
         concepts, longest, widest = len(self.contrasts), max(self.contrasts), max(self.widths.values())
         fits = 1 + self.draws + BOOTSTRAPS + FOLDS
         cavs = concepts * fits + self.draws
