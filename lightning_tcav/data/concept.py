@@ -37,10 +37,10 @@ class Concept:
     """One concept, given in one of four ways. The first two give the surest verdicts.
 
     ```python
-    Concept(edit=add_watermark)                       # A function that adds it.
+    Concept(edit=add_watermark)  # A function that adds it.
     Concept(column="has_ruler", groups="patient_id")  # Which validation examples have it.
-    Concept(pen_marks, labels=classes)                # Examples, and their classes.
-    Concept(striped, negatives=["dotted"])            # Examples alone.
+    Concept(pen_marks, labels=classes)  # Examples, and their classes.
+    Concept(striped, negatives=["dotted"])  # Examples alone.
     ```
 
     Args:
