@@ -11,13 +11,12 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_tcav.data.concept import Concept
 from lightning_tcav.data.fields import Batch, Item
-from lightning_tcav.data.layout import rows_of
-from lightning_tcav.data.previews import BLANK, preview
+from lightning_tcav.data.previews import BLANK
 from lightning_tcav.data.reference import Chunk
 from lightning_tcav.engine.detectors import Detectors, fit_detectors
 from lightning_tcav.engine.memory import host_memory
 from lightning_tcav.engine.options import NO_CONCEPTS, Options
-from lightning_tcav.engine.overlays import overlays, tokenizer_of
+from lightning_tcav.engine.overlays import overlays, previews_in
 from lightning_tcav.engine.passes import regrouped
 from lightning_tcav.engine.plan import labels_of
 from lightning_tcav.engine.scanning import Scan, numbered, scanning
@@ -81,8 +80,8 @@ def _discovered(scan: Scan, count: int) -> Discovery:
     task = scan.plan.task.settled(seen.labels)
     strata = torch.tensor(pd.factorize(strata_of(task, seen.labels))[0])
     found = find_mixtures(list(seen.summaries.values()), task.probabilities(seen.outputs), strata, count)
-    order, columns = scan.order, [f"candidate {number}" for number in range(1, found.shape[1] + 1)]
-    indices = pd.Index(np.arange(len(strata)) if order is None else order[: len(strata)], name="index")
+    columns = [f"candidate {number}" for number in range(1, found.shape[1] + 1)]
+    indices = pd.Index(scan.indices(len(strata)), name="index")
     strengths = pd.DataFrame(found.numpy(), indices, columns)
     examples = _examples(scan, seen, strata, strengths) if columns else pd.DataFrame()
     return Discovery(strengths, _spread(task, seen.labels, strengths), examples)
@@ -137,10 +136,8 @@ def _examples(scan: Scan, seen: _Seen, strata: Tensor, strengths: pd.DataFrame) 
     detectors = _detectors(scan, seen, strata, strengths, regrouped(plan, chunks, np.isin(range(count), usual), _USUAL))
     keys = [(name, None, id_) for name, id_ in zip(table["candidate"], table["id"], strict=True)]
     shown = [key for key, end in zip(keys, table["end"], strict=True) if end == "most"]
-    maps, previews = overlays(plan, scan.probe, chunks, count, shown, detectors), {}
-    if plan.layout.is_divisible and not any(plan.layout.axes.values()):
-        items = (pair for batch, ids in chunks for pair in zip(ids.tolist(), rows_of(batch), strict=True))
-        previews = {id_: preview(item, plan.reading.roles, tokenizer_of(plan)) for id_, item in items}
+    maps = overlays(plan, scan.probe, chunks, count, shown, detectors)
+    previews = previews_in(plan, chunks, table["id"].tolist())
     pictures = pd.DataFrame([BLANK | previews.get(key[2], {}) | maps.get(key, {}) for key in keys])
     return table.drop(columns="id").join(pictures)
 

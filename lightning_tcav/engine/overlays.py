@@ -1,12 +1,12 @@
-"""Laying concepts' maps over chosen examples, for the example audit and for discovery."""
+"""Pictures of chosen examples, and concepts' maps laid over them, for the example audit and for discovery."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from lightning_tcav.data.fields import Batch, node_at
-from lightning_tcav.data.layout import Rows
-from lightning_tcav.data.previews import Tokenizer, highlighted
+from lightning_tcav.data.layout import Rows, rows_of
+from lightning_tcav.data.previews import Tokenizer, highlighted, preview
 from lightning_tcav.data.reference import Chunk
 from lightning_tcav.engine.detectors import Detectors, concept_maps
 from lightning_tcav.engine.passes import run_passes
@@ -27,6 +27,8 @@ def overlays(
     detectors: Detectors,
 ) -> dict[Shown, dict[str, str]]:
     """`highlighted` for each of `wanted` that this rank holds, among `count` examples. It is a collective."""
+    if plan.layout.axes.get(plan.layout.main) != 0:
+        return {}
     used = {
         (concept, layer): {name: one for name, one in mappable(detectors, concept).items() if layer in (name, None)}
         for concept, layer in {key[:2] for key in wanted}
@@ -40,14 +42,24 @@ def overlays(
 
     def keep(outcome: tuple[object, Mapping[str, Positions]], ids: Rows) -> None:
         (inputs, positions), rows = outcome, {id_: row for row, id_ in enumerate(ids.tolist())}
-        if plan.layout.axes.get(plan.layout.main) != 0:
-            return
         here = [key for key in keys if key[2] in rows]
         maps = {key: concept_maps(positions, used[key], inputs) for key in {key[:2] for key in here}}
         for key in here:
             found[key] = highlighted(inputs[rows[key[2]]], maps[key[:2]][rows[key[2]]], tokenizer)  # type: ignore[index]
 
     run_passes(plan, chunks, is_wanted, plan.budget.backward_batch_size, compute, keep)
+    return found
+
+
+def previews_in(plan: EvaluationPlan, chunks: Iterable[Chunk], wanted: Sequence[int]) -> dict[int, dict[str, str]]:
+    """A `preview` of each wanted example in `chunks`, if their batches can be taken apart."""
+    if not plan.layout.is_divisible or any(plan.layout.axes.values()):
+        return {}
+    found, tokenizer = dict[int, dict[str, str]](), tokenizer_of(plan)
+    for batch, ids in chunks:
+        if len(rows := np.flatnonzero(np.isin(ids, wanted))):
+            items = rows_of(batch)
+            found |= {int(ids[row]): preview(items[row], plan.reading.roles, tokenizer) for row in rows}
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import TypeVar, cast
 
@@ -33,10 +34,14 @@ class Scan:
     chunks: Iterator[Chunk]  # With each example's position for its id. They can be read once.
     has_labels: bool
 
-    @property
+    @cached_property
     def order(self) -> Rows | None:
         """The dataset index at each position, if the data has indices."""
         return loaders.fixed_order(self.loader)
+
+    def indices(self, count: int) -> Rows:
+        """Of the first `count` examples: in the dataset or, if there are none, in the stream."""
+        return np.arange(count) if self.order is None else self.order[:count]
 
     def map(self, batch: Batch, compute: Callable[[Batch], T]) -> list[tuple[T, int]]:
         """`compute` on parts of a batch that fit in memory, each with how many of its first rows are real."""

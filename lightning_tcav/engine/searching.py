@@ -80,9 +80,8 @@ def find_carriers(scan: Scan, detectors: Mapping[str, Detector]) -> pd.DataFrame
             strengths.append(values[:size].cpu().numpy())
             labels += _plain_labels(scan, classes[:size])
         paths += paths_in_batch(batch, len(ids))
-    order = scan.order
-    indices = np.arange(len(labels)) if order is None else order[: len(labels)]
-    if order is not None and not any(paths):
+    indices = scan.indices(len(labels))
+    if scan.order is not None and not any(paths):
         paths = [path_in_dataset(getattr(scan.loader, "dataset", None), index) for index in indices.tolist()]
     frame = pd.DataFrame({"index": indices, "strength": np.concatenate(strengths), "label": labels})
     frame = frame.assign(path=paths) if any(paths) else frame

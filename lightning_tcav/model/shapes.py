@@ -59,15 +59,16 @@ class PoolingChoice:
         x, _, packed_mask = layer.by_example(value, self.geometry)
         if x.ndim <= 2:
             return layer
+        known_axis = _feature_axis(x.shape, maker)
         if self.wanted == "flatten":
-            return replace(layer, feature_axis=_feature_axis(x.shape, maker) or 1)
+            return replace(layer, feature_axis=known_axis or 1)
         method = "first_token" if self.wanted == "first_token" else "mean"
         if packed_mask is not None:
             return replace(layer, method=method, feature_axis=-1)
-        if frames := self._frames(layer, x, _feature_axis(x.shape, maker), shape_at):
+        if frames := self._frames(layer, x, known_axis, shape_at):
             return replace(layer, method=method, feature_axis=-1 if frames.axis == 1 else 1, frames=frames)
         usual = -1 if self.wanted in ("token_mean", "first_token") else 1
-        axis = -1 if self.wanted == "first_token" else _feature_axis(x.shape, maker) or usual
+        axis = -1 if self.wanted == "first_token" else known_axis or usual
         if self.wanted != "auto" or self.sizes_vary:
             return replace(layer, method=method, feature_axis=axis)
         return _within_limit(replace(layer, feature_axis=axis), x.movedim(axis, 1).shape)

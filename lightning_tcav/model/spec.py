@@ -1,11 +1,12 @@
 """Learning from a few tiny passes how a model must be handled, and refusing what would give wrong scores."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -44,8 +45,7 @@ class ModelSpec:
     """What an evaluation needs to know about a model. It holds for any weights."""
 
     template: Probe
-    widths: Mapping[str, int]  # Of each layer's pooled activations.
-    shapes: Mapping[str, PooledShape]
+    shapes: Mapping[str, PooledShape]  # Of each layer's pooled activations.
     dtype: torch.dtype
     output_width: int
     largest_values: int  # In one example's input, or its output at any watched layer.
@@ -56,6 +56,10 @@ class ModelSpec:
     @property
     def layers(self) -> Mapping[str, Layer]:
         return self.template.layers
+
+    @cached_property
+    def widths(self) -> Mapping[str, int]:
+        return {name: math.prod(pooled.shape) for name, pooled in self.shapes.items()}
 
     def probe(self, reset: Reset) -> Probe:
         """A probe for the `isolated` block that gave `reset`."""
@@ -118,7 +122,6 @@ def inspect_model(model: nn.Module, probe: Probe, batches: tuple[Batch, Batch], 
     tensors = [*map(data_of, trace.values.values()), fields_of(small).get(probe.layout.main)]
     return ModelSpec(
         template=replace(probe, reset=_outside_isolation),
-        widths={name: vectors.shape[1] for name, vectors in pooled.items()},
         shapes={name: layer.pooled_shape(trace.values[name], trace.geometry) for name, layer in probe.layers.items()},
         dtype=next(iter(pooled.values())).dtype,
         output_width=trace.outputs.shape[1],

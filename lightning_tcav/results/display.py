@@ -43,16 +43,15 @@ def facts(provenance: Json) -> dict[str, str]:
     }
 
 
-def screen(history: Sequence[Measured]) -> str:
-    """The last result on one screen, with as many findings as fit."""
-    latest = history[-1]
-    if "error" in latest.provenance:
-        return heading(latest.provenance)
-    if not (found := findings.findings(history, _NAME_WIDTH)):  # Format version 1 has scores alone.
-        shown = tables.strongest_scores(latest.tables["scores"], LINES - 4)
-        return "\n".join([tables.text(tables.scores(shown), _NAME_WIDTH // 2), "", *_wrap(_where_next(latest))])
+def screen(result: Measured) -> str:
+    """A result on one screen, with as many findings as fit."""
+    if "error" in result.provenance:
+        return heading(result.provenance)
+    if not (found := findings.findings([result], _NAME_WIDTH)):  # Format version 1 has scores alone.
+        shown = tables.strongest_scores(result.tables["scores"], LINES - 4)
+        return "\n".join([tables.text(tables.scores(shown), _NAME_WIDTH // 2), "", *_wrap(_where_next(result))])
     for count in range(min(len(found), _MOST_FINDINGS), 0, -1):
-        lines = list(_screen_lines(latest, found[:count], found[count:]))
+        lines = list(_screen_lines(result, found[:count], found[count:]))
         if len(lines) <= LINES:
             break
     return "\n".join(lines)

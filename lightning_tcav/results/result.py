@@ -147,7 +147,7 @@ class TCAVResult:
         return TCAVResult({k: v for k, v in self.tables.items() if k not in ("examples", "extremes")}, self.provenance)
 
     def __repr__(self) -> str:
-        return display.screen([self])
+        return display.screen(self)
 
     def _repr_html_(self) -> str:
         return display.notebook(self)

@@ -42,7 +42,7 @@ def loaders_of(trainer: Trainer) -> object:
     """What the user's hook for validation or test loaders returned."""
     loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     if loaders is None:  # Before the first validation, Lightning may not have asked for them yet.
-        with isolated(trainer.lightning_module, trainer.strategy.root_device, 0, [_datamodule(trainer)]):
+        with isolated(trainer.lightning_module, trainer.strategy.root_device, 0, [datamodule_of(trainer)]):
             loaders = request_validation_loaders(trainer)
     if loaders is None:
         raise TCAVError("TCAVCallback scores validation batches, but there are none. Give `fit` a validation loader.")
@@ -54,13 +54,13 @@ def validation_data(loaders: object, dataloader_idx: int) -> ValidationData:
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:
-    return any(transfer_hook(name, _datamodule(trainer), trainer.lightning_module) for name in TRANSFER_HOOKS)
+    return any(transfer_hook(name, datamodule_of(trainer), trainer.lightning_module) for name in TRANSFER_HOOKS)
 
 
 def transfer_of(trainer: Trainer, dataloader_idx: int) -> Callable[[Batch], Batch]:
     """The steps by which Lightning's loops take a batch from the loader to the step."""
     convert = unintercepted(trainer.precision_plugin, "convert_input")
-    before = transfer_hook(TRANSFER_HOOKS[0], _datamodule(trainer), trainer.lightning_module)
+    before = transfer_hook(TRANSFER_HOOKS[0], datamodule_of(trainer), trainer.lightning_module)
 
     def transfer(batch: Batch) -> Batch:
         batch = before(convert(batch), dataloader_idx) if before else convert(batch)
@@ -70,7 +70,7 @@ def transfer_of(trainer: Trainer, dataloader_idx: int) -> Callable[[Batch], Batc
 
 
 def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtime:
-    module, plugin, datamodule = trainer.lightning_module, trainer.precision_plugin, _datamodule(trainer)
+    module, plugin, datamodule = trainer.lightning_module, trainer.precision_plugin, datamodule_of(trainer)
     if (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size) != trainer.world_size:
         raise TCAVError(
             "Tensor parallelism splits a layer's activations, which TCAV needs whole. "
@@ -122,5 +122,5 @@ def _batch_size(loaders: object) -> int:
     return min((size for size in sizes if isinstance(size, int)), default=0)
 
 
-def _datamodule(trainer: Trainer) -> object:
+def datamodule_of(trainer: Trainer) -> object:
     return getattr(trainer, "datamodule", None)

@@ -61,12 +61,12 @@ class ComparisonAnalysis:
         if not plan.needs_all_outputs:
             return {}
         labels, validated, found = sample.lines.labels, task.probabilities(sample.outputs), {}
-        unit = validated.double().std(0).numpy() if task.kind == "regression" else None
+        per_unit = task.per_unit(validated)
         for name, columns in sample.columns.items():
             groups = sample.groups(plan.annotations.position(name, "groups"))
             for row_name, amounts, _ in columns:
                 count = int(np.isfinite(amounts).sum())
-                found[row_name] = _compare(task, amounts, validated, labels, groups, count, unit)
+                found[row_name] = _compare(task, amounts, validated, labels, groups, count, per_unit)
         cavs = self._context.cavs
         for name in plan.labels:
             rows = cavs.layout.sets[plan.reference.concepts[name]]
@@ -74,14 +74,19 @@ class ComparisonAnalysis:
             amounts = (np.arange(len(own) + len(labels)) < len(own)).astype(float)
             groups = joint_groups(plan, sample, name, np.arange(len(labels)))
             both = torch.cat([own, validated]), torch.cat([plan.labels[name], labels])
-            found[name] = _compare(task, amounts, *both, groups, len(own), unit)
+            found[name] = _compare(task, amounts, *both, groups, len(own), per_unit)
         return found
 
 
 def _compare(
-    task: Task, amounts: np.ndarray, outputs: Tensor, labels: Tensor, groups: Rows, count: int, unit: np.ndarray | None
+    task: Task,
+    amounts: np.ndarray,
+    outputs: Tensor,
+    labels: Tensor,
+    groups: Rows,
+    count: int,
+    per_unit: np.ndarray | float,
 ) -> Measurement:
-    """`unit` is each output's standard deviation, for a regression."""
     if task.has_one_class_each:
         return Measurement(_within(amounts, outputs, strata_of(task, labels), list(task.classes), groups), count)
     parts = []
@@ -92,11 +97,11 @@ def _compare(
         elif labels.shape[1] == task.width:
             values = _less_trend(values, labels[:, output], strata, amounts)
         parts.append(_within(amounts, values, strata, [1 if task.kind == "multilabel" else -1], groups))
-    if unit is None:
+    if task.kind != "regression":
         return Measurement(concatenated(parts), count)
     across = _within(amounts, outputs, np.zeros(len(amounts), dtype=np.int64), [-1] * len(task.classes), groups)
     with np.errstate(all="ignore"):
-        return Measurement(concatenated(parts).scaled(1 / unit), count, across_labels=across.scaled(1 / unit))
+        return Measurement(concatenated(parts).scaled(per_unit), count, across_labels=across.scaled(per_unit))
 
 
 def _within(amounts: np.ndarray, outputs: Tensor, strata: Rows, own: list[int], groups: Rows) -> Estimate:

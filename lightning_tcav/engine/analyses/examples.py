@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_tcav.data import loaders
-from lightning_tcav.data.fields import Item
-from lightning_tcav.data.layout import rows_of
 from lightning_tcav.data.previews import BLANK, preview
 from lightning_tcav.engine import frames
 from lightning_tcav.engine.analyses.protocol import Context, ScoredBatch, own_output
-from lightning_tcav.engine.overlays import overlays, tokenizer_of
+from lightning_tcav.engine.overlays import overlays, previews_in, tokenizer_of
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.stats.states import Records
 
@@ -89,14 +87,12 @@ class ExampleAudit:
 
     def _previews(self, ids: list[int]) -> dict[int, dict[str, str]]:
         plan, sample = self._context.plan, self._context.sample
-        items: dict[int, Item] = {}
-        if loaders.is_indexed(sample.data.loader):  # Items still hold the text that a collate_fn turns into tokens.
-            own = [id_ for id_ in ids if id_ in sample.row_of]
-            items = dict(zip(own, sample.data.items_at(sample.lines.indices[own].tolist()), strict=True))
-        elif plan.layout.is_divisible and not any(plan.layout.axes.values()):
-            for batch, rows in sample.chunks():
-                items |= {int(rows[i]): rows_of(batch)[i] for i in np.flatnonzero(np.isin(rows, ids))}
-        return {id_: preview(item, plan.reading.roles, tokenizer_of(plan)) for id_, item in items.items()}
+        if not loaders.is_indexed(sample.data.loader):
+            return previews_in(plan, sample.chunks(), ids)
+        # Items still hold the text that a collate_fn turns into tokens.
+        own, tokenizer = [id_ for id_ in ids if id_ in sample.row_of], tokenizer_of(plan)
+        items = sample.data.items_at(sample.lines.indices[own].tolist())
+        return {id_: preview(item, plan.reading.roles, tokenizer) for id_, item in zip(own, items, strict=True)}
 
 
 def _extremes(examples: pd.DataFrame) -> pd.DataFrame:
