@@ -9,6 +9,7 @@ from helpers import Module, concepts, mlp, table, trainer
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_tcav import Concept, ConceptUnlearning, TCAVCallback
+from lightning_tcav.engine import matrices
 from lightning_tcav.model.probe import Probe
 
 
@@ -176,6 +177,7 @@ def one_rank(weights, val=None, watchers=None):
 
 
 if __name__ == "__main__":
+    matrices._MERGE_BYTES = 2000  # So that activations are merged in several parts, as a large model's are.
     scenario, count = sys.argv[1], int(sys.argv[2])
     device = {"accelerator": os.environ["ACCELERATOR"]} if "ACCELERATOR" in os.environ else {}
     if scenario == "nodes":

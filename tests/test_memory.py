@@ -8,10 +8,11 @@ from test_callback import Untrainable
 from torch import nn
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav
-from lightning_tcav.engine import budget, memory, store
+from lightning_tcav.engine import budget, matrices, memory, store
 from lightning_tcav.engine.analyses import scores
 from lightning_tcav.engine.offline import prepare
 from lightning_tcav.engine.options import Options
+from lightning_tcav.stats.states import Records
 
 
 def test_a_job_that_cannot_fit_is_refused_before_training(monkeypatch):
@@ -28,6 +29,19 @@ def test_gradients_are_reduced_as_they_come(monkeypatch):
     assert tcav(mlp(), loader(5000), concepts()).to_frame()["n"][:3].sum() == 5000
     assert len(waiting) > 4
     assert max(waiting) <= 2
+
+
+def test_activations_are_merged_as_they_come(monkeypatch):
+    expected, merged, drain = tcav(mlp(), loader(), concepts()), [], Records.drain
+
+    def counting(self):
+        merged.append(len((columns := drain(self))["row"]))
+        return columns
+
+    monkeypatch.setattr(matrices, "_MERGE_BYTES", 1)
+    monkeypatch.setattr(Records, "drain", counting)
+    assert_same(tcav(mlp(), loader(), concepts()), expected, tolerance=1e-9)
+    assert merged == [120, 30, 30, 0]
 
 
 @pytest.mark.parametrize("cap", [None, 30])

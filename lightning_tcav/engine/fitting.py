@@ -10,10 +10,10 @@ from torch import Tensor
 from lightning_tcav.data.edits import Editor
 from lightning_tcav.data.layout import Rows
 from lightning_tcav.data.reference import Chunk
-from lightning_tcav.devices import to_device
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.designs import MatrixLayout, concept_designs
 from lightning_tcav.engine.detectors import Detectors, fit_detectors
+from lightning_tcav.engine.matrices import SharedMatrices
 from lightning_tcav.engine.passes import regrouped, run_passes
 from lightning_tcav.engine.plan import EvaluationPlan
 from lightning_tcav.engine.selection import PAIRS
@@ -40,34 +40,24 @@ class FittedCAVs:
 
 def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progress: Progress) -> FittedCAVs:
     """A collective: each rank passes its share of the examples, and all get all the activations."""
-    ranks, device = plan.runtime.ranks, plan.runtime.work_device
+    ranks = plan.runtime.ranks
     edited = {name: _edited_pool(plan, sample, editor) for name, editor in plan.editors.items()}
     with ranks.together():
         layout = MatrixLayout.of(plan, sample, {name: positions for name, (_, positions) in edited.items()})
-        matrices = {
-            name: torch.zeros(layout.blocks[-1].stop, width, dtype=plan.spec.dtype, device=device)
-            for name, width in plan.spec.widths.items()
-        }
-        summaries = {
-            name: matrix.new_zeros(len(matrix), plan.spec.shapes[name].summary_width)
-            for name, matrix in matrices.items()
-        }
-        outputs = torch.zeros(layout.blocks[-1].stop, plan.task.output_width, device=device)
+        shared = SharedMatrices(ranks, plan.runtime.work_device, layout.blocks[-1].stop, _by_name(_no_rows(plan)))
 
     def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
         """Put the activations of the examples `ids`, which are among `count`, into `rows`."""
         destination = np.full(count, -1)
         destination[ids] = list(rows)
 
-        def store(found: Activations, ids: Rows) -> None:
+        def keep(found: Activations, ids: Rows) -> None:
             plan.spec.check_widths(found.pooled, owner)
-            pairs = [(outputs, found.outputs), *((matrices[name], rows) for name, rows in found.pooled.items())]
-            pairs += [(summaries[name], rows) for name, rows in found.summaries.items()]
-            _store(pairs, np.where(ids >= 0, destination[ids], -1))
+            shared.add(np.where(ids >= 0, destination[ids], -1), _by_name(found))
             progress(int((ids >= 0).sum()))
 
         compute = lambda batch, _: probe.activations(plan.runtime.place(batch))  # noqa: E731
-        run_passes(plan, chunks, destination >= 0, plan.budget.forward_batch_size, compute, store)
+        run_passes(plan, chunks, destination >= 0, plan.budget.forward_batch_size, compute, keep, shared.merge_if_due)
 
     validated = np.concatenate([sample.pool, sample.rare])
     fill("A validation batch", sample.chunks(), validated, range(len(validated)), len(sample.keys))
@@ -76,8 +66,7 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         fill(examples.owner, examples.chunks, own, np.array(rows)[own], examples.size)
     for name, (chunks, positions) in edited.items():
         fill(f"The edit of {name!r}", chunks, sample.pool[positions], layout.edited[name], len(sample.keys))
-    for matrix in (outputs, *matrices.values(), *summaries.values()):
-        ranks.add_up(matrix)  # Each row is zero on all ranks but one.
+    matrices, summaries, outputs = _by_layer(shared.finish(), list(plan.spec.layers))
 
     with ranks.together():
         designs, estimator = concept_designs(plan, sample, layout), as_estimator(plan.options.estimator)
@@ -85,6 +74,27 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         centred = {name: ActivationMatrix(matrix, layout.blocks, layout.pool) for name, matrix in matrices.items()}
         layers = fit_layers(centred, designs, estimator)
     return FittedCAVs(designs, layers, outputs.cpu(), layout, detectors)
+
+
+def _no_rows(plan: EvaluationPlan) -> Activations:
+    spec = plan.spec
+    pooled = {name: torch.empty(0, spec.widths[name], dtype=spec.dtype) for name in spec.layers}
+    summaries = {name: torch.empty(0, spec.shapes[name].summary_width, dtype=spec.dtype) for name in spec.layers}
+    return Activations(pooled, summaries, torch.empty(0, plan.task.output_width))
+
+
+def _by_name(found: Activations) -> dict[str, Tensor]:
+    """The layers go by their position, since a metric's states need names that are identifiers."""
+    pooled = {f"pooled_{index}": rows for index, rows in enumerate(found.pooled.values())}
+    summaries = {f"summary_{index}": rows for index, rows in enumerate(found.summaries.values())}
+    return {**pooled, **summaries, "outputs": found.outputs}
+
+
+def _by_layer(named: Mapping[str, Tensor], layers: Sequence[str]) -> Activations:
+    """The inverse of `_by_name`."""
+    pooled = {layer: named[f"pooled_{index}"] for index, layer in enumerate(layers)}
+    summaries = {layer: named[f"summary_{index}"] for index, layer in enumerate(layers)}
+    return Activations(pooled, summaries, named["outputs"])
 
 
 def _detectors(
@@ -101,15 +111,6 @@ def _detectors(
         row.index_add_(0, design.contrast.fits.rows, 2 * design.contrast.fits.weights[0].double())
     usual = {name: matrix[pool.start : pool.stop] for name, matrix in matrices.items()}
     return fit_detectors(plan.spec, [design.name for design in designs], contrasts, summaries, usual, pool)
-
-
-def _store(pairs: Sequence[tuple[Tensor, Tensor]], rows: Rows) -> None:
-    """Copy each pair's vectors into `rows` of its matrix, except where that is -1."""
-    wanted = np.flatnonzero(rows >= 0)
-    source, target = to_device(np.stack([wanted, rows[wanted]]), pairs[0][0].device)
-    for matrix, vectors in pairs:
-        vectors = vectors.to(matrix.device).to(matrix.dtype)
-        matrix.index_copy_(0, target, vectors if len(wanted) == len(rows) else vectors[source])
 
 
 def _edited_pool(plan: EvaluationPlan, sample: ValidationSample, editor: Editor) -> tuple[list[Chunk], Rows]:

@@ -33,6 +33,7 @@ class Job:
     estimator: str
     batch_size: int
     summary_width: int = 0  # Over all layers.
+    ranks: int = 1
 
     @classmethod
     def of(cls, plan: EvaluationPlan, validation_size: int | None) -> "Job":
@@ -56,6 +57,7 @@ class Job:
             options.estimator_name,
             plan.budget.forward_batch_size,
             sum(shape.summary_width for shape in spec.shapes.values()),
+            plan.runtime.ranks.size,
         )
 
     @property
@@ -65,7 +67,7 @@ class Job:
 
     @property
     def needed_bytes(self) -> int:
-        """What is held throughout, and the larger of two stages' buffers."""
+        """What is held throughout, and the largest of three stages' buffers."""
         concepts, longest, widest = len(self.contrasts), max(self.contrasts), max(self.widths.values())
         fits = 1 + self.draws + BOOTSTRAPS + FOLDS
         cavs = concepts * fits + self.draws
@@ -76,6 +78,7 @@ class Job:
                 width * self.examples + (2 * cavs * width if is_narrow else fits * sum(self.contrasts))
             )
             held += 4 * self.targets * (12 * cavs + 8 * min(width, self.examples) + 4 * concepts * distribution.BINS)
+        merging = 3 * self.itemsize * min(self.batch_size * self.ranks, self.examples) * sum(self.widths.values())
         is_direct = self.is_external or (self.estimator == "mean" and longest > GRAM_EXAMPLES)
         kernel = self.itemsize * widest * (longest + fits) if is_direct else 24 * longest * min(longest, 2 * widest)
         together = min((concepts + 1) * len(self.widths), BATCH_VALUES // (longest * (longest + fits)))
@@ -85,7 +88,7 @@ class Job:
             min(PENDING_VALUES, MAX_PENDING * sum(self.widths.values())), self.batch_size * sum(self.widths.values())
         )
         projected = min(max(PROJECTED_VALUES // cavs, 64), MAX_PENDING) * (32 * cavs + 24 * min(widest, self.examples))
-        return held + max(fitting, 4 * self.itemsize * waiting + projected)
+        return held + max(merging, fitting, 4 * self.itemsize * waiting + projected)
 
 
 def check_fits(job: Job, device: torch.device) -> None:

@@ -24,6 +24,7 @@ def run_passes(
     batch_size: int,
     compute: Callable[[Batch, Rows], T],
     keep: Callable[[T, Rows], None],
+    merge: Callable[[], None] = lambda: None,
 ) -> int:
     """Call `keep(compute(batch, ids), ids)` until each wanted example has been in one batch. Others have the id -1.
 
@@ -31,6 +32,9 @@ def run_passes(
     many, of equal sizes, and a rank that has run out repeats examples. A failure on one rank stops all.
 
     If a batch proves too large, all go on with batches of half the size. Returns the size that fitted.
+
+    Args:
+        merge: Called after each `keep` that succeeded on all ranks. Unlike `keep`, it may be a collective.
     """
     ranks, layout = plan.runtime.ranks, plan.layout
     waiting = regrouped(plan, chunks, wanted, batch_size)
@@ -49,6 +53,7 @@ def run_passes(
         if all(ranks.gather(bool(outcome))):
             with ranks.together():
                 keep(outcome.pop(), ids)
+            merge()
         else:
             batch_size = len(ids) // 2
             waiting = regrouped(plan, chain([chunk] if chunk else [], waiting), wanted, batch_size)

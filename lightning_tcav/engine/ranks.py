@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 import torch.distributed as dist
-from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_tcav.errors import TCAVError
@@ -39,11 +38,6 @@ class Ranks:
     def merge(self, metric: Metric) -> None:
         """Have torchmetrics merge a metric's state. `tcav()` is one rank alone, even inside a process group."""
         metric.sync(distributed_available=lambda: self.size > 1)
-
-    def add_up(self, tensor: Tensor) -> None:
-        """In place, for activation matrices: merging them as a metric's state would take a copy for every rank."""
-        if self.size > 1:
-            dist.all_reduce(tensor)
 
     @contextmanager
     def together(self) -> Iterator[None]:

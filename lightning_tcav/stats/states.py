@@ -1,6 +1,6 @@
 """Two general metrics, for whatever an evaluation accumulates over batches and ranks.
 
-An evaluation calls their `sync` once, at a moment that all ranks agree on, so `compute` does not sync again.
+An evaluation calls their `sync` at a moment that all ranks agree on, so `compute` does not sync again.
 """
 
 import torch
@@ -26,6 +26,7 @@ class Records(Metric):
         for name in empty:
             self.add_state(name, [], dist_reduce_fx="cat")
         self.to(device, non_blocking=True)
+        self._empty = empty
         self.update(**empty)
 
     def update(self, **columns: Tensor) -> None:
@@ -37,7 +38,19 @@ class Records(Metric):
 
     def columns(self) -> dict[str, Tensor]:
         """On the host. torchmetrics wraps `compute` so that a column with one value loses its shape."""
-        return to_host({name: dim_zero_cat(state) for name, state in self.metric_state.items()})
+        return to_host(self._joined())
+
+    def drain(self) -> dict[str, Tensor]:
+        """Hand over the columns, on their device, and start again with no rows."""
+        columns = self._joined()
+        for name in columns:
+            setattr(self, name, [])  # A merge leaves tensors here, which `reset` cannot clear.
+        self.reset()
+        self.update(**self._empty)
+        return columns
+
+    def _joined(self) -> dict[str, Tensor]:
+        return {name: dim_zero_cat(state) for name, state in self.metric_state.items()}
 
 
 class Totals(Metric):
