@@ -143,7 +143,7 @@ def _runtime(model: nn.Module, owned: OwnedLoader, device: torch.device, dtype: 
         for name in ("validation_step", "test_step")
         if inherits(model, "LightningModule") and overrides(model, name)
     ]
-    step = bind_step(getattr(model, steps[0]), owned.index, owned.is_one_of_several) if steps else None
+    step = bind_step(model, steps[0], owned.index, owned.is_one_of_several) if steps else None
     return Runtime(device, transfer, bool(before or move or after), autocast, step, owned.owner)
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_tcav.compat.lightning import overrides
 from lightning_tcav.data.fields import Batch, copy_of, map_fields
 from lightning_tcav.devices import work_device
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.errors import TCAVError
+from lightning_tcav.model.interception import unintercepted
+from lightning_tcav.model.muting import muted
 from lightning_tcav.model.probe import Precision
 from lightning_tcav.model.readers import Step
 
@@ -48,8 +50,9 @@ def transfer_hook(name: str, datamodule: object, module: object) -> Callable[...
     return next((getattr(owner, name) for owner in (datamodule, module) if overrides(owner, name)), None)
 
 
-def bind_step(step: Callable[..., object], dataloader_idx: int, has_several_loaders: bool) -> Step:
-    """Supply whichever of `batch_idx` and `dataloader_idx` the step takes, as Lightning does."""
+def bind_step(module: nn.Module, name: str, dataloader_idx: int, has_several_loaders: bool) -> Step:
+    """A step for us to run: muted, and given whichever of `batch_idx` and `dataloader_idx` it takes."""
+    step = unintercepted(module, name)
     signature = inspect.signature(step)
     if "dataloader_iter" in signature.parameters:
         raise TCAVError("A step that takes `dataloader_iter` hides its batches from callbacks. Make it take `batch`.")
@@ -60,4 +63,9 @@ def bind_step(step: Callable[..., object], dataloader_idx: int, has_several_load
             break
         except TypeError:
             continue
-    return lambda batch: step(batch, *extra)
+
+    def run(batch: Batch) -> object:
+        with muted(module):
+            return step(batch, *extra)
+
+    return run

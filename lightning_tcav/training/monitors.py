@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_tcav.compat.lightning import final_logging, inherits
 from lightning_tcav.devices import CPU, to_device
+from lightning_tcav.model.interception import Method, intercepting
 from lightning_tcav.training import tags
-from lightning_tcav.training.interception import Method, intercepting
 from lightning_tcav.training.trainer import callbacks_of
 
 

@@ -12,8 +12,8 @@ from lightning_tcav.data.validation import ValidationData
 from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.engine.runtime import TRANSFER_HOOKS, Runtime, bind_step, transfer_hook
 from lightning_tcav.errors import TCAVError
+from lightning_tcav.model.interception import unintercepted
 from lightning_tcav.model.isolation import isolated
-from lightning_tcav.training.interception import unintercepted
 
 
 def check_strategy(trainer: Trainer) -> None:
@@ -81,7 +81,7 @@ def runtime_of(trainer: Trainer, loaders: object, dataloader_idx: int) -> Runtim
         transfer_of(trainer, dataloader_idx),
         has_transfer_hooks(trainer),
         plugin.forward_context,
-        bind_step(unintercepted(module, step_name(trainer)), dataloader_idx, len(listed(loaders)) > 1),
+        bind_step(module, step_name(trainer), dataloader_idx, len(listed(loaders)) > 1),
         datamodule,
         Ranks(trainer.global_rank, trainer.world_size),
         training_batch_size=lambda: _batch_size(trainer.train_dataloader) if trainer.state.fn == "fit" else 0,

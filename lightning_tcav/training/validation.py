@@ -14,12 +14,12 @@ from lightning_tcav.data.fields import Batch, copy_of
 from lightning_tcav.engine.collector import Collector, Delivery
 from lightning_tcav.engine.evaluation import evaluate
 from lightning_tcav.errors import TCAVError, plain_text
+from lightning_tcav.model.interception import Method, intercepting
 from lightning_tcav.model.lineage import StepRecorder, Trail
 from lightning_tcav.model.readers import StepReader
 from lightning_tcav.model.replay import Catcher
 from lightning_tcav.results.result import TCAVResult
 from lightning_tcav.training import trainer as lightning
-from lightning_tcav.training.interception import Method, intercepting
 from lightning_tcav.training.planner import Planner
 
 log = logging.getLogger("lightning_tcav")

@@ -18,7 +18,6 @@ from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.isolation import isolated
 from lightning_tcav.model.readers import StepReader, as_rows, rehearse
 from lightning_tcav.model.task import Task
-from lightning_tcav.training.interception import unintercepted
 from lightning_tcav.training.trainer import datamodule_of, transfer_of
 
 _FAMILIES = {"multiclass": "softmax", "binary": "sigmoid", "multilabel": "sigmoid", "regression": "regression"}
@@ -39,7 +38,7 @@ def plan_unlearning(
     trainer: Trainer, batch: Batch, concepts: Mapping[str, Concept], head: str | None
 ) -> UnlearningPlan:
     module, transfer = trainer.lightning_module, transfer_of(trainer, 0)
-    step, data = bind_step(unintercepted(module, "training_step"), 0, False), ValidationData(trainer.train_dataloader)
+    step, data = bind_step(module, "training_step", 0, False), ValidationData(trainer.train_dataloader)
     with isolated(module, trainer.strategy.root_device, 0, [datamodule_of(trainer), data.collate]):
         placed = transfer(copy_of(batch))
         with trainer.precision_plugin.forward_context():

@@ -1,4 +1,4 @@
-"""Seeing a method's calls for a while, on one object. Several callbacks can do so at once, and stop in any order."""
+"""Seeing a method's calls on one object, class or module. Several watchers can do so at once, and stop in any order."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +14,15 @@ class _Intercepted:
         self.__wrapped__ = getattr(method, "__wrapped__", method)  # Lightning reads a step's signature from this.
         self.interceptors: list[Interceptor] = []
 
-    def __call__(self, *args: object) -> object:
+    def __get__(self, instance: object, _owner: type) -> Method:
+        """On a class, it is bound to the instance as the method was."""
+        return self if instance is None else partial(self, instance)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = self.method
         for interceptor in self.interceptors:
             call = partial(interceptor, call)
-        return call(*args)
+        return call(*args, **kwargs)
 
 
 @contextmanager
