@@ -132,6 +132,10 @@ class TCAVCallback(AnyTrainersCallback):
         if self._session:
             self._session.before_training()
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        if self._session:
+            self._session.before_training_step(batch)
+
     def on_train_batch_end(self, *_: object, **__: object) -> None:
         if self._session:
             self._session.deliver_figures()

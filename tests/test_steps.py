@@ -13,7 +13,7 @@ import torchmetrics
 from helpers import assert_same, concepts, mlp, table, trainer
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_tcav import TCAVCallback, TCAVError, tcav, tcav_checkpoints
 
@@ -41,6 +41,19 @@ class Stepper(pl.LightningModule):
 
 def batches(item=lambda x, y: (x, y), labels=Y):
     return DataLoader([item(x, y) for x, y in zip(X, labels, strict=True)], 32)
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items, self.reads = items, 0
+
+    def __iter__(self):
+        self.reads += 1
+        return iter(self.items)
+
+
+def streamed(data):
+    return DataLoader(Stream(data.dataset), 32)
 
 
 def by_every_front(module, data, named=None, **options):
@@ -248,12 +261,34 @@ def test_the_losss_ignore_index_is_left_out():
         (lambda: Stepper(lambda m, b: ((1 - b[1]) * m.net(b[0])[:, 0]).sum(), 1), lambda x, y: (x, y % 2), "unclear"),
     ],
 )
-@pytest.mark.parametrize("sanity_steps", [2, 0])
-def test_what_cannot_be_told_stops_before_training(module, item, message, sanity_steps):
-    run = trainer(TCAVCallback(concepts()), num_sanity_val_steps=sanity_steps)
+@pytest.mark.parametrize(("sanity_steps", "is_stream"), [(2, False), (0, False), (2, True), (0, True)])
+def test_what_cannot_be_told_stops_before_training(module, item, message, sanity_steps, is_stream):
+    run, data = trainer(TCAVCallback(concepts()), num_sanity_val_steps=sanity_steps), batches(*filter(None, [item]))
     with pytest.raises(TCAVError, match=message):
-        run.fit(module(), [X], batches(item) if item else batches())
+        run.fit(module(), data, streamed(data) if is_stream else data)
     assert run.global_step == 0
+
+
+def test_an_unknown_coding_in_a_stream_stops_before_training_and_the_stream_is_not_read():
+    run, data = trainer(TCAVCallback(concepts()), num_sanity_val_steps=0), batches(labels=Y + 1)
+    with pytest.raises(TCAVError, match=r"label is 3.*tried on a training batch"):
+        run.fit(Stepper(lambda m, b: F.cross_entropy(m.net(b[0]), b[1])), data, stream := streamed(data))
+    assert (run.global_step, stream.dataset.reads) == (0, 0)
+
+
+@pytest.mark.parametrize("training", [X, (X,), (X, X + 1), ((X, X), Y), {"x": X}, (X, F.one_hot(Y) * 0.9 + 0.1 / 3)])
+def test_training_batches_of_another_kind_do_not_stop_a_run_that_validates_on_a_stream(training):
+    run = trainer(callback := TCAVCallback(concepts()), num_sanity_val_steps=0, max_epochs=1)
+    module = Stepper(lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
+    run.fit(module, DataLoader([training], None), streamed(batches()))
+    assert not callback.result.missing
+
+
+def test_a_lazy_module_is_checked_as_soon_as_it_has_weights():
+    module = Stepper(lambda m, b: (m.net(b[0]), m.other(b[0])), other=mlp(), net=nn.LazyLinear(3))
+    with pytest.raises(TCAVError, match="several outputs"):
+        (run := trainer(TCAVCallback(concepts()), num_sanity_val_steps=0)).fit(module, batches(), batches())
+    assert run.global_step == 1
 
 
 @pytest.mark.parametrize(

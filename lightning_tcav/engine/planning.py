@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from lightning_tcav.data import loaders
 from lightning_tcav.data.columns import names_a_field, read_field
@@ -32,7 +33,7 @@ from lightning_tcav.model.probe import Probe
 from lightning_tcav.model.readers import AdapterReader, ForwardReader, Reader, StepReader, rehearse
 from lightning_tcav.model.route import find_route
 from lightning_tcav.model.spec import ModelSpec, Request, Variation, explaining_failure, inspect_model
-from lightning_tcav.model.task import Task
+from lightning_tcav.model.task import Task, has_row_per_example
 
 _VALIDATION = "The validation data"
 _LABELS_FROM_PASSES = 32  # How many labels to check at the start, where each takes a pass through the model.
@@ -75,6 +76,26 @@ def replan(plan: EvaluationPlan, data: ValidationData, delivered: Batch | None) 
         sample = _shared_sample(data, delivered, options, runtime)
         setting = _Setting(model, options, runtime, data, sample, reset, plan.spec.template.fixed_size)
         return _plan_for(setting, plan.reader, None, plan.task)
+
+
+@host_by_default()
+def check_step(model: nn.Module, options: Options, runtime: Runtime, lookalike: Batch) -> None:
+    """Fail as `build_plan` would if the step's output or labels cannot be told, without any validation data.
+
+    Args:
+        lookalike: A batch on the model's device that may be laid out as a validation batch is. If it proves not
+            to be, nothing is concluded.
+    """
+    if options.forward is not None or runtime.step is None:
+        return
+    with isolated_run(model, options, runtime, default_collate), suppress(CallFailedError), runtime.ranks.together():
+        with users_default_device(), runtime.precision():
+            sighting = rehearse(model, runtime.step, copy_of(lookalike), options.head)
+        if sighting and not sighting.route.segmentation and has_row_per_example(outputs := sighting.outputs):
+            size, width = len(outputs), outputs[0].numel()
+            if sighting.labels is not None and sighting.labels.numel() in (size, size * width):
+                reading = StepReader(model, runtime.step, sighting.route, options.head).reading
+                Task.infer(width, reading.as_labels(sighting.labels, size), reading.family, None, None)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Keeping one Trainer session's plan: making it as early as possible, and again when the data changes."""
 
+from contextlib import suppress
+
 import numpy as np
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import rank_zero_info
@@ -11,8 +13,8 @@ from lightning_tcav.data.validation import ValidationData
 from lightning_tcav.engine.collector import ValidationSample
 from lightning_tcav.engine.options import Options
 from lightning_tcav.engine.plan import EvaluationPlan
-from lightning_tcav.engine.planning import build_plan, replan
-from lightning_tcav.errors import CallFailedError
+from lightning_tcav.engine.planning import build_plan, check_step, replan
+from lightning_tcav.errors import CallFailedError, TCAVError
 from lightning_tcav.model.lineage import StepRecorder
 from lightning_tcav.training import trainer as lightning
 
@@ -23,22 +25,33 @@ class Planner:
     def __init__(self, trainer: Trainer, options: Options, dataloader_idx: int) -> None:
         self.trainer, self.options, self.dataloader_idx = trainer, options, dataloader_idx
         self.plan: EvaluationPlan | None = None
+        self._has_checked_step = False
 
     def data(self) -> ValidationData:
         return lightning.validation_data(lightning.loaders_of(self.trainer), self.dataloader_idx)
 
     def plan_before_training(self) -> None:
         """Without a sanity check, this is the last chance to fail before an epoch has been spent."""
-        trainer, model = self.trainer, self.trainer.lightning_module
-        # Our pass would initialise lazy modules, and from our seed.
-        if self.plan or not trainer.limit_val_batches or any(map(is_lazy, (*model.parameters(), *model.buffers()))):
-            return
-        with lightning.as_if_validating(trainer):
-            try:
+        if self._may_look_ahead():
+            # If the call fails, the step needs what only a real validation sets up, so wait for the first.
+            with lightning.as_if_validating(self.trainer), suppress(CallFailedError):
                 if loaders.is_indexed(self.data().loader):  # Reading a stream ahead of time might use it up.
                     self.plan_from(None, None)
-            except CallFailedError:
-                return  # The step needs what only a real validation sets up, so wait for the first.
+
+    def check_step_once(self, training_batch: Batch) -> None:
+        """Where no plan could be made before training, a training batch stands in for a validation batch."""
+        if self._has_checked_step or not self._may_look_ahead():
+            return
+        self._has_checked_step = True
+        with lightning.as_if_validating(trainer := self.trainer):
+            runtime = lightning.runtime_of(trainer, lightning.loaders_of(trainer), self.dataloader_idx)
+            try:
+                check_step(trainer.lightning_module, self.options, runtime, training_batch)
+            except TCAVError as error:
+                raise TCAVError(
+                    f"{error} The validation step was tried on a training batch. If validation batches differ "
+                    "from those, set num_sanity_val_steps=1 to have it tried on one of them."
+                ) from error
 
     def plan_from(self, batch: Batch | None, record: StepRecorder | None) -> EvaluationPlan:
         """The plan, made from a validation's first batch and the recording of its step if there is none yet."""
@@ -61,3 +74,9 @@ class Planner:
             return plan
         self.plan = replan(plan, sample.data, next((chunk.batch for chunk in sample.store), None))
         return self.plan
+
+    def _may_look_ahead(self) -> bool:
+        if self.plan or not self.trainer.limit_val_batches:
+            return False
+        model = self.trainer.lightning_module  # Our pass would initialise lazy modules, and from our seed.
+        return not any(map(is_lazy, (*model.parameters(), *model.buffers())))

@@ -9,6 +9,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_tcav.compat.lightning import logging_step
 from lightning_tcav.data.concept import row_names
+from lightning_tcav.data.fields import Batch
 from lightning_tcav.engine.checkpoint_files import counters
 from lightning_tcav.errors import TCAVError
 from lightning_tcav.results import display
@@ -55,6 +56,10 @@ class Session:
                 columns = [name for name, concept in concepts.items() if concept.column is not None]
                 tags.check_monitored(self._monitors.watched, self._prefix, known, columns)
             self._monitors.publish({})
+
+    def before_training_step(self, batch: Batch) -> None:
+        with surviving("check the validation step", except_for=TCAVError):
+            self._planner.check_step_once(batch)
 
     def start_validation(self, is_ours: Callable[[Callback], bool]) -> None:
         self.watch = ValidationWatch(self._planner, is_ours)
