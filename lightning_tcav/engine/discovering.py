@@ -24,7 +24,7 @@ from lightning_tcav.engine.store import BatchStore
 from lightning_tcav.engine.strata import strata_of
 from lightning_tcav.errors import TCAVError, suggest
 from lightning_tcav.model.task import Task
-from lightning_tcav.results.candidates import Candidates
+from lightning_tcav.results.candidates import PRESENT, Candidates
 from lightning_tcav.stats.mixtures import find_mixtures
 
 CANDIDATES, MIN_EXAMPLES, SHOWN = 5, 50, 8
@@ -45,7 +45,7 @@ class Discovery(Candidates):
         examples: Each candidate's strongest and weakest examples, with pictures and maps for the report.
     """
 
-    def concept(self, candidate: str, *, threshold: float = 0.5, expect: str | None = None) -> Concept:
+    def concept(self, candidate: str, *, threshold: float = PRESENT, expect: str | None = None) -> Concept:
         """A candidate as a column concept, for the data that it was found in, unshuffled.
 
         Args:
@@ -117,7 +117,7 @@ def _spread(task: Task, labels: Tensor, strengths: pd.DataFrame) -> pd.DataFrame
     examples, targets = (part.numpy() for part in task.memberships(labels))
     if task.kind == "regression":
         examples = targets = examples[:0]
-    shares = (strengths.iloc[examples] > 0.5).groupby(targets).mean()
+    shares = (strengths.iloc[examples] > PRESENT).groupby(targets).mean()
     return shares.set_axis(pd.Index([task.names[target] for target in shares.index], name="target"))
 
 
@@ -164,7 +164,7 @@ def _detectors(scan: Scan, seen: _Seen, strata: Tensor, strengths: pd.DataFrame,
 
     parts = [(pooled, size) for batch, _ in usual for pooled, size in scan.map(batch, compute)]
     pooled = {name: torch.cat([rows[name][:size].float().cpu() for rows, size in parts]) for name in seen.summaries}
-    has = (strengths > 0.5).astype(float)
+    has = (strengths > PRESENT).astype(float)
     centred = torch.tensor((has - has.groupby(strata.numpy()).transform("mean")).to_numpy().T)
     contrasts = 2 * torch.nn.functional.normalize(centred, p=1)
     return fit_detectors(scan.plan.spec, list(strengths), contrasts, seen.summaries, pooled, range(len(strata)))

@@ -54,7 +54,7 @@ def reliance_card(frame: pd.DataFrame, concept: str, provenance: Json) -> Figure
     """`plot_reliance`, from the `history_frame` that several cards share."""
     rows, figure = frame[frame["concept"] == concept], blank(CARD)
     now = latest(rows)
-    scale = 1 if findings.is_regression(provenance) else 100
+    _, scale = findings.scale(provenance)
     ax = figure.add_axes((0.17, 0, 0.8, 1))
     card_title(figure, f"Reliance on {label(concept, 24)}")
     leading = findings.by_importance(now, provenance)["target"].head(HIGHLIGHTS).tolist()

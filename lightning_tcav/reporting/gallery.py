@@ -14,6 +14,8 @@ from lightning_tcav.results import storage
 from lightning_tcav.results.detectors import mappable
 from lightning_tcav.results.result import TCAVResult
 
+_CONTEXT = 14  # The characters that fit a card on each side of a token.
+
 
 def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
     """The validation examples most and least aligned with a CAV. Needs `audit="examples"`."""
@@ -34,6 +36,7 @@ def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
             if pictures:
                 ax.imshow(picture(example["image"]), cmap="gray")
                 ax.set_title(f"#{example['index']}  {example['alignment']:+.2f}", size=8, y=1)
+                ax.set_xlabel(example["text"].replace(", ", "\n"), size=6, labelpad=1)
             else:
                 line = f"{example['alignment']:+.2f}  {label(example['text'], limit=95)}"
                 ax.text(0.01, 1 - (position + 0.5) / count, line, size=8, va="center")
@@ -58,7 +61,9 @@ def overlay_card(result: TCAVResult, concept: str) -> Figure | None:
     for line, row in enumerate(sentences):
         texts, weights = zip(*json.loads(row["tokens"]) or [("", 0)], strict=True)
         peak, height = weights.index(max(weights)), 0.78 - 0.14 * line
-        before, after = " ".join(texts[:peak])[-14:], " ".join(texts[peak + 1 :])[:14]
+        before, after = " ".join(texts[:peak]), " ".join(texts[peak + 1 :])
+        before = before if len(before) <= _CONTEXT else "…" + before[1 - _CONTEXT :]
+        after = after if len(after) <= _CONTEXT else after[: _CONTEXT - 1] + "…"
         figure.text(0.36, height, plain(before), size=8, ha="right")
         figure.text(0.5, height, label(texts[peak], 11), size=8, ha="center", color=COLOURS[1], weight="bold")
         figure.text(0.64, height, plain(after), size=8)

@@ -121,4 +121,4 @@ def _reliance_columns(provenance: Json) -> list[Column]:
 
 
 def _reliance(key: str, heading: str, meaning: str, provenance: Json) -> Column:
-    return Column(key, heading, meaning, *((2, 1) if findings.is_regression(provenance) else (0, 100)))
+    return Column(key, heading, meaning, *findings.scale(provenance))

@@ -6,6 +6,8 @@ import pandas as pd
 
 from lightning_tcav.results import display, findings, names
 
+PRESENT = 0.5  # An example has a candidate if its strength is above this.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Candidates:
@@ -16,7 +18,7 @@ class Candidates:
     @property
     def statements(self) -> dict[str, str]:
         """A sentence on each candidate."""
-        has = self.strengths > 0.5
+        has = self.strengths > PRESENT
         return {name: findings.candidate_statement(name, has[name], self.spread[name]) for name in self.strengths}
 
     def __repr__(self) -> str:

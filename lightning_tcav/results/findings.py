@@ -97,12 +97,17 @@ def is_regression(provenance: Json) -> bool:
     return bool(provenance["output"]["task"] == "regression")
 
 
+def scale(provenance: Json) -> tuple[int, int]:
+    """The decimals that a reliance is shown with, and the factor that turns it into its `unit`."""
+    return (2, 1) if is_regression(provenance) else (0, 100)
+
+
 def figure(value: float, provenance: Json, signed: bool = False) -> str:
     """A reliance as people read it: in whole points of probability or, for a regression, in standard deviations."""
     if value != value:
         return "-"
-    digits, value = (2, value) if is_regression(provenance) else (0, 100 * value)
-    rounded = round(value, digits) + 0.0  # Adding zero turns -0 into 0.
+    digits, factor = scale(provenance)
+    rounded = round(factor * value, digits) + 0.0  # Adding zero turns -0 into 0.
     return f"{rounded:{'+' if signed and rounded else ''}.{digits}f}"
 
 
