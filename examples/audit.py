@@ -70,6 +70,7 @@ if __name__ == "__main__":
     result = main()
     print(result)
     shown = {
+        "scores": ["concept", "score", "effect", "significant"],
         "cosines": ["concept", "other", "cosine"],
         "subgroups": ["concept", "subgroup", "n", "score", "effect"],
         "interventions": [

@@ -41,6 +41,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", type=Path)
     result = main(parser.parse_args().csv)
-    print(result)
+    scores = result.to_frame().query("target == 'POSITIVE'")[["concept", "layer", "score", "effect", "significant"]]
+    print(result, scores.round(2).to_string(index=False), sep="\n\n")
     top = result.to_frame("extremes").query("concept == 'praise' and end == 'most'").tail(6)
     print("\nMost aligned with praise, at the deepest layer:", *top["text"], sep="\n  ")

@@ -81,4 +81,6 @@ if __name__ == "__main__":
     parser.add_argument("--figures", default="weather", help="the start of the figures' file names")
     args = parser.parse_args()
     for label in LABELS:
-        print(main(args.csv, label, f"{args.figures}-{label}.png"), end="\n\n")
+        result = main(args.csv, label, f"{args.figures}-{label}.png")
+        scores = result.to_frame()[["concept", "score", "effect", "p_adjusted"]]
+        print(result, scores.round(3).to_string(index=False), sep="\n\n", end="\n\n")

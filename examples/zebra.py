@@ -46,5 +46,6 @@ if __name__ == "__main__":
     parser.add_argument("--figure", default="zebra.png")
     args = parser.parse_args()
     result = main(args.folder)
-    print(result)
+    print(result, end="\n\n")
+    print(result.to_frame()[["concept", "layer", "score", "effect", "significant"]].round(2).to_string(index=False))
     plot_depth(result).savefig(args.figure)

@@ -87,7 +87,7 @@ def notebook(result: Measured) -> str:
 
 def _screen_lines(result: Measured, shown: Sequence[Finding], left_out: Sequence[Finding]) -> Iterator[str]:
     yield from _statements(shown, left_out)
-    yield from ["", *tables.text(tables.evidence(result, shown), 12).splitlines()]
+    yield from ["", *tables.fitted_text(tables.evidence(result, shown), COLUMNS).splitlines()]
     yield from [*_wrap(tables.reliance_legend(result.provenance)), ""]
     yield from _wrap(_advice(shown))
     yield from _wrap(_where_next(result))

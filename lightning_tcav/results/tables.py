@@ -70,6 +70,15 @@ def strongest_scores(rows: pd.DataFrame, limit: int) -> pd.DataFrame:
     return rows.loc[order[:limit]]
 
 
+def fitted_text(frame: pd.DataFrame, columns: int) -> str:
+    """Like `text`, with the names as long as there is room for in so many columns."""
+    for name_width in range(32, 11, -2):
+        table = text(frame, name_width)
+        if max(map(names.width, table.split("\n"))) <= columns:
+            break
+    return table
+
+
 def text(frame: pd.DataFrame, name_width: int = 24) -> str:
     """A frame of strings in aligned columns."""
     columns = []
