@@ -67,7 +67,7 @@ def _outlets(module: nn.Module, held: list[object]) -> Iterator[tuple[object, st
     yield sys.modules.get("wandb"), "log"
     trackers = [thing for thing in held if inherits(thing, "SummaryWriter")]
     for logger in getattr(module, "loggers", ()):
-        trackers += [logger, getattr(logger, "experiment", None)]
+        trackers += [logger, *vars(logger).values()]  # Asking it for its `experiment` might start a new one.
     yield from ((tracker, name) for tracker in trackers for name in _sending_methods(cast(type, type(tracker))))
 
 
@@ -95,7 +95,7 @@ class _Mute:
         """A file is really overwritten, since the step may read it back. What it appends is dropped."""
         if not (isinstance(file, str | os.PathLike) and {"w", "x", "a"} & set(mode)) or "opener" in kwargs:
             return open_file(file, mode, *args, **kwargs)
-        backup = self._note(file, overwrites="a" not in mode)
+        backup = self._note(file, overwrites="w" in mode or ("x" in mode and not os.path.exists(file)))
         backup.handles.add(handle := cast(IO[str], open_file(file, mode, *args, **kwargs)))
         if "a" in mode:
             self.drop_calls(handle, "write")

@@ -92,7 +92,9 @@ class Comparison:
             f"to_frame() has all. Baseline: {self.sources[0]}. Candidate: {self.sources[1]}."
         )
         opening = [line for text in (self.summary, *news) for line in names.wrapped(text, display.COLUMNS)]
-        return "\n".join([*opening, "", tables.fitted_text(table, display.COLUMNS), *names.wrapped(closing, display.COLUMNS)])
+        return "\n".join(
+            [*opening, "", tables.fitted_text(table, display.COLUMNS), *names.wrapped(closing, display.COLUMNS)]
+        )
 
 
 def compare(baseline: Stored, candidate: Stored, *, max_change: float | None = None) -> Comparison:

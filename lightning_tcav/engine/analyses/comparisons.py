@@ -33,17 +33,22 @@ class ComparisonAnalysis:
         return {}
 
     def measurements(self) -> dict[str, Measurement]:
-        designs = enumerate(self._context.cavs.designs)
-        alone = {design.name: self._across_classes(index) for index, design in designs if design.evidence == "examples"}
+        cavs = self._context.cavs
+        values = self._context.task.unlabelled_probabilities(cavs.outputs).double()
+        alone = {
+            design.name: self._across_classes(index, values)
+            for index, design in enumerate(cavs.designs)
+            if design.evidence == "examples"
+        }
         return alone | self._within_classes()
 
-    def _across_classes(self, index: int) -> Measurement:
-        """The mean prediction on a concept's examples, less that on its negatives.
+    def _across_classes(self, index: int, values: Tensor) -> Measurement:
+        """The mean prediction on a concept's examples, less that on its negatives. `values` are all the predictions.
 
         Stepping the logits by their mean difference is no better: retraining changes their scale, and so the figure.
         """
         cavs, task = self._context.cavs, self._context.task
-        design, values = cavs.designs[index], task.unlabelled_probabilities(cavs.outputs).double()
+        design = cavs.designs[index]
         parts = [(1.0, design.contrast)]
         if design.nuisance:
             parts.append((-cavs.layers[self._context.plan.spec.deepest].nuisance_share(index), design.nuisance))
