@@ -26,6 +26,8 @@ def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
         raise TCAVError(f"There are no examples for {concept!r} at {layer!r}. {suggest((concept, layer), known)}")
     title, count = f"Alignment with {label(concept)} at {label(layer)}", len(rows) // 2
     pictures = bool(rows["image"].iloc[0])
+    if pictures and (parts := set(rows["text"]) - {""}):
+        title += f" ({parts.pop() if len(parts) == 1 else 'a part of each example'})"
     size = (1.1, 1.1) if pictures else (7.0, 0.22 * count)
     figure, axes = grid(2, count if pictures else 1, title, size=size, left=0.5, right=0.2, gap=0.35, across=0.1)
     for row, (end, examples) in zip(axes, rows.groupby("end", sort=False), strict=True):
@@ -36,7 +38,6 @@ def plot_extremes(result: TCAVResult, concept: str, layer: str) -> Figure:
             if pictures:
                 ax.imshow(picture(example["image"]), cmap="gray")
                 ax.set_title(f"#{example['index']}  {example['alignment']:+.2f}", size=8, y=1)
-                ax.set_xlabel(example["text"].replace(", ", "\n"), size=6, labelpad=1)
             else:
                 line = f"{example['alignment']:+.2f}  {label(example['text'], limit=95)}"
                 ax.text(0.01, 1 - (position + 0.5) / count, line, size=8, va="center")
