@@ -30,15 +30,15 @@ class SharedMatrices:
         self._unmerged_rows = 0
 
     def add(self, rows: Rows, vectors: Mapping[str, Tensor]) -> None:
-        """Take each matrix's vectors for `rows`, except where that is -1. All ranks must add equally many."""
+        """Take each matrix's vectors for `rows`, except where that is -1."""
         # Copies, since a view such as a first token would keep a whole layer's output alive.
         copies = {name: vectors[name].to(to.device).to(to.dtype, copy=True) for name, to in self._matrices.items()}
         self._unmerged.update(row=torch.tensor(rows), **copies)
-        self._unmerged_rows += len(rows) * self._ranks.size
+        self._unmerged_rows += len(rows)
 
     def merge_if_due(self) -> None:
-        """A collective."""
-        if self._unmerged_rows * self._row_bytes >= _MERGE_BYTES:
+        """A collective. The ranks' counts differ where batches cannot be filled up, as with graphs."""
+        if sum(self._ranks.gather(self._unmerged_rows)) * self._row_bytes >= _MERGE_BYTES:
             self._merge()
 
     def finish(self) -> dict[str, Tensor]:
