@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -15,13 +16,25 @@ import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import Module, assert_same, concepts, fit, loader, mlp
+from helpers import Module, assert_same, concepts, fit, loader, mlp, trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_tcav import Concept, ConceptUnlearning, TCAVCallback, tcav
 from lightning_tcav.model.muting import muted
+from lightning_tcav.model.outlets import watching_outlets
+
+HELPERS_FILE, CALLS = None, 0
+
+
+def log_in_a_helper(folder, total):
+    global HELPERS_FILE, CALLS
+    if HELPERS_FILE is None:
+        HELPERS_FILE = open(folder / "helper.txt", "a")  # noqa: SIM115
+        print("header", file=HELPERS_FILE)
+    CALLS += 1
+    print(CALLS, total, file=HELPERS_FILE, flush=True)
 
 
 class Chatty(Module):
@@ -30,6 +43,7 @@ class Chatty(Module):
         self.folder, self.writer = folder, SummaryWriter(folder / "own")
         self.file = (folder / "held.csv").open("w")
         self.rows, self.named_rows = csv.writer(self.file), csv.DictWriter(self.file, ["sum"])
+        self.net[0].arrays = (folder / "held.bin").open("wb")
 
     def report(self, x, batch_idx):
         folder, total = self.folder, round(x.sum().item(), 3)
@@ -48,6 +62,15 @@ class Chatty(Module):
         (folder / f"size-{len(x)}.txt").write_text(str(total))
         np.save(folder / f"{batch_idx}.npy", x.numpy())
         torch.save(x.clone(), folder / f"{batch_idx}.pt")
+        with open(folder / "appended.bin", "ab") as file:
+            np.save(file, x.numpy())
+        x.numpy().tofile(self.net[0].arrays)
+        torch.save(x.clone(), folder / "unfinished")
+        os.replace(folder / "unfinished", folder / "last.pt")
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".tmp") as scratch:
+            torch.save(x, scratch.name)
+        log_in_a_helper(folder, total)
+        os.makedirs(folder / "batches" / f"{self.trainer.sanity_checking}-{self.current_epoch}-{batch_idx}")
 
     def validation_step(self, batch, batch_idx):
         self.report(batch[0], batch_idx)
@@ -56,43 +79,74 @@ class Chatty(Module):
         F.cross_entropy(logits, batch[1] * 1)
 
 
-class ChattyInTraining(Chatty):
-    def training_step(self, batch, batch_idx):
-        self.report(batch[0], batch_idx + 20)
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-
-
-def traces(kind, name, callbacks, capfd, caplog, **settings):
+def traces(name, callbacks, capfd, caplog, **settings):
+    global HELPERS_FILE, CALLS
+    HELPERS_FILE, CALLS = None, 0
     (folder := Path(name)).mkdir()
-    module, logger = kind(folder), pl.loggers.TensorBoardLogger(folder)
+    module, logger = Chatty(folder), pl.loggers.TensorBoardLogger(folder)
     capfd.readouterr(), caplog.clear()
     fit(*callbacks, module=module, logger=logger, **settings)
-    module.file.close(), module.writer.close()
+    module.file.close(), module.writer.close(), module.net[0].arrays.close(), HELPERS_FILE.close()
     printed = [line for text in capfd.readouterr() for line in text.splitlines() if line[:4] in ("out ", "err ")]
     logged = [record.getMessage() for record in caplog.records if record.name == "chatty"]
     places = {"direct": logger.log_dir, "through": logger.log_dir, "held": str(folder / "own")}
     scalars = {tag: [e.value for e in EventAccumulator(place).Reload().Scalars(tag)] for tag, place in places.items()}
     files = {p.name: torch.load(p).tolist() if p.suffix == ".pt" else p.read_bytes() for p in folder.glob("*.*")}
     assert printed and logged and len(files) > 10
-    return printed, logged, scalars, files
+    return printed, logged, scalars, files, sorted(os.listdir(folder / "batches"))
 
 
 @pytest.mark.parametrize("sanity_steps", [2, 0])
 def test_a_run_prints_logs_and_writes_the_same_with_the_callback(sanity_steps, capfd, caplog):
-    without = traces(Chatty, "without", [], capfd, caplog, num_sanity_val_steps=sanity_steps)
+    without = traces("without", [], capfd, caplog, num_sanity_val_steps=sanity_steps)
     callback = TCAVCallback(concepts() | {"edit": Concept(edit=torch.abs)})
-    assert traces(Chatty, "with", [callback], capfd, caplog, num_sanity_val_steps=sanity_steps) == without
+    assert traces("with", [callback], capfd, caplog, num_sanity_val_steps=sanity_steps) == without
     assert len(callback.history) == 2
 
 
-def test_unlearning_does_not_repeat_what_the_training_step_sends_out(capfd, caplog):
-    callback = ConceptUnlearning({"sign": Concept(edit=torch.abs)})
-    without, with_ = (
-        traces(ChattyInTraining, name, callbacks, capfd, caplog) for name, callbacks in (("a", []), ("b", [callback]))
-    )
-    # It trains on edited inputs, so the values differ.
-    assert [len(trace) for trace in with_] == [len(trace) for trace in without]
-    assert with_[3]["held.csv"].count(b"\n") == without[3]["held.csv"].count(b"\n")
+def test_unlearning_leaves_a_training_step_its_one_time_output(capfd):
+    class Once(Module):
+        has_said = False
+
+        def training_step(self, batch):
+            if not self.has_said:
+                print("the first batch")
+                self.has_said = True
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+    fit(ConceptUnlearning({"sign": Concept(edit=torch.abs)}), module=Once())
+    assert capfd.readouterr().out.count("the first batch") == 1
+
+
+def test_files_that_a_stopped_step_leaves_open_are_put_back():
+    class Unfinished(Module):
+        kept = None
+
+        def validation_step(self, batch, batch_idx):
+            self.kept = self.kept or open("all.txt", "w")  # noqa: SIM115
+            file = open(f"{batch_idx}.txt", "w")  # noqa: SIM115
+            print(len(batch[0]), file=file), print(len(batch[0]), file=self.kept)
+            F.cross_entropy(self(batch[0]), batch[1])
+            file.close()
+
+    trainer(TCAVCallback(concepts())).validate(module := Unfinished(), loader(), verbose=False)
+    module.kept = module.kept.close()
+    tcav(module, loader(), concepts())
+    assert (Path("1.txt").read_text(), Path("all.txt").read_text().split()) == ("32\n", ["32", "32", "32", "24"])
+
+
+def test_a_handler_that_the_step_adds_is_added_once():
+    class Logging(Module):
+        handler = None
+
+        def validation_step(self, batch):
+            if self.handler is None:
+                self.handler = logging.NullHandler()
+                logging.getLogger("added_once").addHandler(self.handler)
+            self(batch[0])
+
+    fit(TCAVCallback(concepts()), module=(module := Logging()), num_sanity_val_steps=0)
+    assert logging.getLogger("added_once").handlers == [module.handler]
 
 
 def test_a_step_can_read_back_the_file_that_it_wrote():
@@ -110,7 +164,7 @@ def test_a_step_can_read_back_the_file_that_it_wrote():
 
 @pytest.mark.parametrize("mode", ["w", "a"])
 def test_a_file_that_the_step_keeps_open_goes_on_working(mode):
-    with muted(Module()):
+    with watching_outlets(Module()), muted():
         file = open("kept.txt", mode)  # noqa: SIM115
     with file:
         file.write("later")
@@ -123,7 +177,7 @@ def test_other_threads_and_warnings_are_not_muted(capfd, monkeypatch):
         Path("elsewhere.txt").write_text("kept")
 
     monkeypatch.setattr(warnings, "showwarning", lambda message, *_: print(message))
-    with muted(Module()):
+    with watching_outlets(Module()), muted():
         print("here")
         warnings.warn("a warning", stacklevel=1)
         (thread := threading.Thread(target=elsewhere)).start()
@@ -136,7 +190,7 @@ def test_everything_is_put_back_after_a_failure():
         return builtins.open, io.open, vars(Path)["open"], torch.save, logging.Logger.handle, dict(vars(sys.stdout))
 
     before = outlets()
-    with pytest.raises(KeyboardInterrupt), muted(Module()):
+    with pytest.raises(KeyboardInterrupt), watching_outlets(Module()), muted():
         Path("new.txt").write_text("ours")
         raise KeyboardInterrupt
     assert (outlets(), os.listdir()) == (before, [])

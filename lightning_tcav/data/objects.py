@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import site
 import sys
+import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -23,6 +25,7 @@ _FOREIGN = {
     *("tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml", "neptune", "clearml", "tqdm", "rich"),
     *(sys.stdlib_module_names - {"__main__", "types", "argparse"}),
 }
+_INSTALLED = ("<frozen", sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _ATOMS = (str, bytes, int, float, type(None), ModuleType)
 T = TypeVar("T")
 
@@ -49,6 +52,11 @@ def independent_copy(thing: T, shared: Iterable[object] = ()) -> T:
     return copy.deepcopy(thing, {id(part): part for part in (*arrays, *shared)})
 
 
+def is_in_project(source_file: str | None) -> bool:
+    """Whether code is the user's own, and not Python's or an installed package's."""
+    return source_file is not None and not source_file.startswith(_INSTALLED)
+
+
 def _held_by(thing: object) -> Iterable[object]:
     if isinstance(thing, dict | list | tuple | deque) and len(thing) > _MAX_ENTRIES:
         return ()
@@ -71,9 +79,20 @@ def _held_by(thing: object) -> Iterable[object]:
 
 
 def _used_by(function: FunctionType) -> list[object]:
-    """What a function can change besides its arguments: the objects in its closure, and globals that it names."""
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
-    used = [value for value in used if not (inspect.isclass(value) or inspect.isroutine(value))]
+    """What a function can change besides its arguments: the objects in its closure, and globals that it names.
+
+    The functions that it calls are followed only within the user's own project.
+    """
+    names = function.__code__.co_names
+    used = [function.__globals__.get(name) for name in names]
+    modules = [vars(value) for value in used if isinstance(value, ModuleType)]
+    used += [space.get(name) for space in modules if is_in_project(space.get("__file__")) for name in names]
+    used = [
+        value
+        for value in used
+        if not (inspect.isclass(value) or inspect.isroutine(value))
+        or (isinstance(value, FunctionType) and is_in_project(value.__code__.co_filename))
+    ]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             used.append(cell.cell_contents)

@@ -65,7 +65,7 @@ def bind_step(module: nn.Module, name: str, dataloader_idx: int, has_several_loa
             continue
 
     def run(batch: Batch) -> object:
-        with muted(module):
+        with muted():
             return step(batch, *extra)
 
     return run

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_tcav.compat.lightning import inherits
 from lightning_tcav.compat.torch import eager, parameter_table
 from lightning_tcav.data.fields import map_tensors
+from lightning_tcav.model.outlets import watching_outlets
 from lightning_tcav.model.snapshot import preserved
 
 Reset = Callable[[], None]
@@ -48,6 +49,8 @@ def isolated(model: nn.Module, device: torch.device, seed: int, others: Sequence
             if parameter.requires_grad and not parameter.is_inference():
                 stack.enter_context(replaced(parameter, "requires_grad", False))
         managed_by_fsdp = set(map(id, [*map(parameter_table, modules), *model.parameters()] if shards else ()))
+        # It ends last, when the undoing has dropped any file that a step opened and kept.
+        stack.enter_context(watching_outlets(model))
         restore = stack.enter_context(preserved(model, others, skip=managed_by_fsdp))
 
         def reset() -> None:

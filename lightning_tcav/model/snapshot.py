@@ -1,11 +1,13 @@
 """Saving the state that a module's code can change, and putting it back."""
 
+import dis
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from operator import is_
+from types import CodeType, FunctionType
 from typing import TypeGuard
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_tcav.data.objects import reachable
+from lightning_tcav.data.objects import is_in_project, reachable
 
 Undo = Callable[[], object]
 MAX_COPIED_BYTES = 2**28
@@ -25,8 +27,8 @@ _SMALL_BYTES = 2**15
 def preserved(model: nn.Module, others: Sequence[object] = (), skip: Collection[int] = ()) -> Iterator[Undo]:
     """Undo, on leaving the block, whatever it did to `model` and `others`. Yields a function to do so earlier.
 
-    That covers attributes, the contents of containers, random generators, and tensors changed in place, in
-    these objects and in the user's own objects that they or the model's methods refer to.
+    That covers attributes, global variables, the contents of containers, random generators, and tensors changed in
+    place, in these objects and in the user's own objects that they or the model's methods refer to.
 
     Args:
         skip: The ids of containers and tensors to leave alone.
@@ -97,7 +99,17 @@ def _undo_for(thing: object) -> Undo | None:
         return partial(thing.set_state, thing.get_state(legacy=False))
     if type(thing) is random.Random:
         return partial(thing.setstate, thing.getstate())
+    if isinstance(thing, FunctionType) and is_in_project(thing.__code__.co_filename):
+        rebound = {
+            name: thing.__globals__[name] for name in _rebound_globals(thing.__code__) & thing.__globals__.keys()
+        }
+        return partial(thing.__globals__.update, rebound) if rebound else None
     return None
+
+
+@cache
+def _rebound_globals(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL"}
 
 
 def _refill_dict(container: dict[object, object], saved: dict[object, object]) -> None:

@@ -20,7 +20,6 @@ from lightning_tcav.errors import TCAVError
 from lightning_tcav.model.interception import Method, intercepting
 from lightning_tcav.model.isolation import Reset, replaced, saved_randomness, silenced
 from lightning_tcav.model.lineage import StepRecorder
-from lightning_tcav.model.muting import muted
 from lightning_tcav.model.readers import as_rows
 from lightning_tcav.model.replay import Catcher, run_to
 from lightning_tcav.model.route import find_route
@@ -144,7 +143,7 @@ class UnlearningSession:
         module, resume = self._trainer.lightning_module, saved_randomness(self._trainer.strategy.root_device)
         arrival.rewind()
         try:
-            with silenced(module), muted(module):
+            with silenced(module):
                 return run_to(
                     arrival.plan.reader.route.trail, module, partial(step, arrival.plan.transfer(copy_of(twin)), *args)
                 )
