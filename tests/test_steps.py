@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_tcav import TCAVCallback, TCAVError, tcav, tcav_checkpoints
+from lightning_tcav import TCAVCallback, TCAVError, compare, tcav, tcav_checkpoints
 
 X, Y = table()
 
@@ -225,6 +225,19 @@ def test_of_several_heads_the_classifier_is_scored_or_the_one_named():
         tcav(module, data, concepts(), head="sise")
 
 
+def test_results_of_different_heads_are_not_compared():
+    def step(m, b):
+        return [F.cross_entropy(head(hidden), b[1]) for hidden in [m.net(b[0])] for head in (m.first, m.other)]
+
+    module = Stepper(step, 8, first=mlp(), other=mlp(seed=1))
+    results = {
+        head: tcav(module, batches(), concepts(), layers=["net.1"], head=head) for head in (None, "first", "other")
+    }
+    assert not compare(results[None], results["first"]).regressed
+    with pytest.raises(TCAVError, match="head: 'first', then 'other'"):
+        compare(results["first"], results["other"])
+
+
 def test_two_heads_cut_from_one_layer():
     def step(m, b):
         out = m.net(b[0])
@@ -269,14 +282,31 @@ def test_what_cannot_be_told_stops_before_training(module, item, message, sanity
     assert run.global_step == 0
 
 
-def test_an_unknown_coding_in_a_stream_stops_before_training_and_the_stream_is_not_read():
-    run, data = trainer(TCAVCallback(concepts()), num_sanity_val_steps=0), batches(labels=Y + 1)
-    with pytest.raises(TCAVError, match=r"label is 3.*tried on a training batch"):
-        run.fit(Stepper(lambda m, b: F.cross_entropy(m.net(b[0]), b[1])), data, stream := streamed(data))
-    assert (run.global_step, stream.dataset.reads) == (0, 0)
+def test_a_stream_is_not_read_ahead_and_a_resumed_run_is_not_stopped():
+    module, data = Stepper(lambda m, b: m.net(b["x"])), streamed(batches(lambda x, y: {"x": x, "a": y}))
+    training = batches(lambda x, y: {"x": x, "a": y, "b": y})
+    with pytest.raises(TCAVError, match="tried on a training batch"):
+        trainer(TCAVCallback(concepts()), num_sanity_val_steps=0).fit(module, training, data)
+    assert data.dataset.reads == 0
+    saver = pl.callbacks.ModelCheckpoint("run", every_n_train_steps=3, save_top_k=-1)
+    trainer(TCAVCallback(concepts()), saver, max_epochs=1).fit(module, training, data)
+    trainer(callback := TCAVCallback(concepts())).fit(module, training, data, ckpt_path="run/epoch=0-step=3.ckpt")
+    assert not callback.result.missing
 
 
-@pytest.mark.parametrize("training", [X, (X,), (X, X + 1), ((X, X), Y), {"x": X}, (X, F.one_hot(Y) * 0.9 + 0.1 / 3)])
+@pytest.mark.parametrize(
+    "training",
+    [
+        X,
+        (X,),
+        (X, X + 1),
+        ((X, X), Y),
+        {"x": X},
+        (X, Y.masked_fill(Y == 0, 255)),
+        (X, torch.arange(120)),
+        (X, X[:, :3]),
+    ],
+)
 def test_training_batches_of_another_kind_do_not_stop_a_run_that_validates_on_a_stream(training):
     run = trainer(callback := TCAVCallback(concepts()), num_sanity_val_steps=0, max_epochs=1)
     module = Stepper(lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))

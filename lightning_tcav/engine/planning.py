@@ -33,7 +33,7 @@ from lightning_tcav.model.probe import Probe
 from lightning_tcav.model.readers import AdapterReader, ForwardReader, Reader, StepReader, rehearse
 from lightning_tcav.model.route import find_route
 from lightning_tcav.model.spec import ModelSpec, Request, Variation, explaining_failure, inspect_model
-from lightning_tcav.model.task import Task, has_row_per_example
+from lightning_tcav.model.task import Task
 
 _VALIDATION = "The validation data"
 _LABELS_FROM_PASSES = 32  # How many labels to check at the start, where each takes a pass through the model.
@@ -83,19 +83,15 @@ def check_step(model: nn.Module, options: Options, runtime: Runtime, lookalike: 
     """Fail as `build_plan` would if the step's output or labels cannot be told, without any validation data.
 
     Args:
-        lookalike: A batch on the model's device that may be laid out as a validation batch is. If it proves not
-            to be, nothing is concluded.
+        lookalike: A batch on the model's device that may be laid out as a validation batch is. If the step fails
+            on it, nothing is concluded. Nor is anything from its labels' values, which mixup or smoothing may change.
     """
     if options.forward is not None or runtime.step is None:
         return
-    with isolated_run(model, options, runtime, default_collate), suppress(CallFailedError), runtime.ranks.together():
-        with users_default_device(), runtime.precision():
-            sighting = rehearse(model, runtime.step, copy_of(lookalike), options.head)
-        if sighting and not sighting.route.segmentation and has_row_per_example(outputs := sighting.outputs):
-            size, width = len(outputs), outputs[0].numel()
-            if sighting.labels is not None and sighting.labels.numel() in (size, size * width):
-                reading = StepReader(model, runtime.step, sighting.route, options.head).reading
-                Task.infer(width, reading.as_labels(sighting.labels, size), reading.family, None, None)
+    with isolated_run(model, options, runtime, default_collate), suppress(CallFailedError):
+        batch = copy_of(lookalike)
+        with runtime.ranks.together(), users_default_device(), runtime.precision():
+            rehearse(model, runtime.step, batch, options.head)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ def differences(old: Json, new: Json) -> Iterator[str]:
     settings += [(f"pooling at {name!r}", how, new["pooling"].get(name, how)) for name, how in old["pooling"].items()]
     old_targets, new_targets = old["targets"] or {}, new["targets"] or {}
     settings += [(f"target {name!r}", index, new_targets.get(name, index)) for name, index in old_targets.items()]
+    if old["read"] != new["read"]:  # Naming the head that was scored anyway changes nothing.
+        settings += [("head", old["call"]["head"], new["call"]["head"])]
     sets = [("validation examples", old["validation"], new["validation"])]
     # A drawn pool is a sample of the validation examples, and another machine's last bit may draw another.
     if old["pool_is_given"] or new["pool_is_given"]:

@@ -42,8 +42,11 @@ class Planner:
         """Where no plan could be made before training, a training batch stands in for a validation batch."""
         if self._has_checked_step or not self._may_look_ahead():
             return
-        self._has_checked_step = True
-        with lightning.as_if_validating(trainer := self.trainer):
+        self._has_checked_step, trainer = True, self.trainer
+        self.plan_before_training()  # Lazy modules have weights by now.
+        if self.plan or trainer.ckpt_path:  # A resumed run may skip the sanity check that it has passed before.
+            return
+        with lightning.as_if_validating(trainer):
             runtime = lightning.runtime_of(trainer, lightning.loaders_of(trainer), self.dataloader_idx)
             try:
                 check_step(trainer.lightning_module, self.options, runtime, training_batch)
