@@ -87,12 +87,12 @@ def save(run, name, result):
 def merge_unequal_batches(rank, size):
     """Batches of graphs cannot be filled up, so the ranks reach the size for a merge at different times."""
     whole = torch.arange(20.0 * size * size).repeat(10, 1).T
-    shared = matrices.SharedMatrices(Ranks(rank, size), whole.device, len(whole), {"values": whole[:0]})
+    shared = matrices.SharedMatrices(Ranks(rank, size), len(whole), [10], whole.dtype, whole.device)
     own = np.flatnonzero(np.sqrt(np.arange(len(whole)) // 20).astype(int) == rank)
     for rows in np.array_split(own, 10):
-        shared.add(rows, {"values": whole[rows]})
+        shared.add(rows, [whole[rows]])
         shared.merge_if_due()
-    assert torch.equal(shared.finish()["values"], whole)
+    assert torch.equal(shared.finish()[0], whole)
 
 
 def ddp(ranks, **settings):

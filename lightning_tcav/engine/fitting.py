@@ -40,11 +40,13 @@ class FittedCAVs:
 
 def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progress: Progress) -> FittedCAVs:
     """A collective: each rank passes its share of the examples, and all get all the activations."""
-    ranks = plan.runtime.ranks
+    ranks, spec, names = plan.runtime.ranks, plan.spec, list(plan.spec.layers)
     edited = {name: _edited_pool(plan, sample, editor) for name, editor in plan.editors.items()}
     with ranks.together():
         layout = MatrixLayout.of(plan, sample, {name: positions for name, (_, positions) in edited.items()})
-        shared = SharedMatrices(ranks, plan.runtime.work_device, layout.blocks[-1].stop, _by_name(_no_rows(plan)))
+        widths = [plan.task.output_width, *(spec.widths[name] for name in names)]
+        widths += [spec.shapes[name].summary_width for name in names]
+        shared = SharedMatrices(ranks, layout.blocks[-1].stop, widths, spec.dtype, plan.runtime.work_device)
 
     def fill(owner: str, chunks: Iterable[Chunk], ids: Rows, rows: Iterable[int], count: int) -> None:
         """Put the activations of the examples `ids`, which are among `count`, into `rows`."""
@@ -52,8 +54,9 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         destination[ids] = list(rows)
 
         def keep(found: Activations, ids: Rows) -> None:
-            plan.spec.check_widths(found.pooled, owner)
-            shared.add(np.where(ids >= 0, destination[ids], -1), _by_name(found))
+            spec.check_widths(found.pooled, owner)
+            vectors = [found.outputs, *found.pooled.values(), *found.summaries.values()]
+            shared.add(np.where(ids >= 0, destination[ids], -1), vectors)
             progress(int((ids >= 0).sum()))
 
         compute = lambda batch, _: probe.activations(plan.runtime.place(batch))  # noqa: E731
@@ -66,35 +69,16 @@ def fit_cavs(plan: EvaluationPlan, probe: Probe, sample: ValidationSample, progr
         fill(examples.owner, examples.chunks, own, np.array(rows)[own], examples.size)
     for name, (chunks, positions) in edited.items():
         fill(f"The edit of {name!r}", chunks, sample.pool[positions], layout.edited[name], len(sample.keys))
-    matrices, summaries, outputs = _by_layer(shared.finish(), list(plan.spec.layers))
+    outputs, *by_layer = shared.finish()
+    matrices = dict(zip(names, by_layer[: len(names)], strict=True))
+    summaries = dict(zip(names, by_layer[len(names) :], strict=True))
 
     with ranks.together():
         designs, estimator = concept_designs(plan, sample, layout), as_estimator(plan.options.estimator)
         detectors = _detectors(plan, designs, summaries, matrices, layout.pool)
         centred = {name: ActivationMatrix(matrix, layout.blocks, layout.pool) for name, matrix in matrices.items()}
         layers = fit_layers(centred, designs, estimator)
-    return FittedCAVs(designs, layers, outputs.cpu(), layout, detectors)
-
-
-def _no_rows(plan: EvaluationPlan) -> Activations:
-    spec = plan.spec
-    pooled = {name: torch.empty(0, spec.widths[name], dtype=spec.dtype) for name in spec.layers}
-    summaries = {name: torch.empty(0, spec.shapes[name].summary_width, dtype=spec.dtype) for name in spec.layers}
-    return Activations(pooled, summaries, torch.empty(0, plan.task.output_width))
-
-
-def _by_name(found: Activations) -> dict[str, Tensor]:
-    """The layers go by their position, since a metric's states need names that are identifiers."""
-    pooled = {f"pooled_{index}": rows for index, rows in enumerate(found.pooled.values())}
-    summaries = {f"summary_{index}": rows for index, rows in enumerate(found.summaries.values())}
-    return {**pooled, **summaries, "outputs": found.outputs}
-
-
-def _by_layer(named: Mapping[str, Tensor], layers: Sequence[str]) -> Activations:
-    """The inverse of `_by_name`."""
-    pooled = {layer: named[f"pooled_{index}"] for index, layer in enumerate(layers)}
-    summaries = {layer: named[f"summary_{index}"] for index, layer in enumerate(layers)}
-    return Activations(pooled, summaries, named["outputs"])
+    return FittedCAVs(designs, layers, outputs.float().cpu(), layout, detectors)
 
 
 def _detectors(

@@ -1,6 +1,6 @@
 """Filling matrices that every rank needs whole, from the rows that each rank computes."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,26 +14,24 @@ _MERGE_BYTES = 2**23
 
 
 class SharedMatrices:
-    """Matrices with a row for each of the same examples.
+    """Matrices of several `widths`, with a row for each of the same `size` examples."""
 
-    Args:
-        size: How many rows each has.
-        empty: Each matrix with no rows, for its width and type. The names must be identifiers.
-    """
-
-    def __init__(self, ranks: Ranks, device: torch.device, size: int, empty: Mapping[str, Tensor]) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, ranks: Ranks, size: int, widths: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._ranks, self._widths = ranks, list(widths)
         # The spare last row takes the examples that only fill up a batch.
-        self._matrices = {name: like.new_zeros(size + 1, like.shape[1], device=device) for name, like in empty.items()}
-        self._row_bytes = sum(matrix[0].nbytes for matrix in self._matrices.values())
-        self._unmerged = Records(device, row=torch.empty(0, dtype=torch.int64), **empty)
+        self._matrices = [torch.zeros(size + 1, width, dtype=dtype, device=device) for width in widths]
+        self._row_bytes = sum(widths) * dtype.itemsize
+        # The matrices' rows lie side by side in one state, since each state takes three collectives to merge.
+        no_vectors = torch.empty(0, sum(widths), dtype=dtype)
+        self._unmerged = Records(device, row=torch.empty(0, dtype=torch.int64), vectors=no_vectors)
         self._unmerged_rows = 0
 
-    def add(self, rows: Rows, vectors: Mapping[str, Tensor]) -> None:
+    def add(self, rows: Rows, vectors: Sequence[Tensor]) -> None:
         """Take each matrix's vectors for `rows`, except where that is -1."""
-        # Copies, since a view such as a first token would keep a whole layer's output alive.
-        copies = {name: vectors[name].to(to.device).to(to.dtype, copy=True) for name, to in self._matrices.items()}
-        self._unmerged.update(row=torch.tensor(rows), **copies)
+        parts = [part.to(like.device).to(like.dtype) for part, like in zip(vectors, self._matrices, strict=True)]
+        self._unmerged.update(row=torch.tensor(rows), vectors=torch.cat(parts, dim=1))
         self._unmerged_rows += len(rows)
 
     def merge_if_due(self) -> None:
@@ -41,14 +39,14 @@ class SharedMatrices:
         if sum(self._ranks.gather(self._unmerged_rows)) * self._row_bytes >= _MERGE_BYTES:
             self._merge()
 
-    def finish(self) -> dict[str, Tensor]:
+    def finish(self) -> list[Tensor]:
         """A collective."""
         self._merge()
-        return {name: matrix[:-1] for name, matrix in self._matrices.items()}
+        return [matrix[:-1] for matrix in self._matrices]
 
     def _merge(self) -> None:
         self._ranks.merge(self._unmerged)
         with self._ranks.together():
-            columns, self._unmerged_rows = self._unmerged.drain(), 0
-            for name, matrix in self._matrices.items():
-                matrix.index_copy_(0, columns["row"] % len(matrix), columns[name])
+            merged, self._unmerged_rows = self._unmerged.drain(), 0
+            for matrix, vectors in zip(self._matrices, merged["vectors"].split(self._widths, dim=1), strict=True):
+                matrix.index_copy_(0, merged["row"] % len(matrix), vectors)
