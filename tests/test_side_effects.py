@@ -135,6 +135,22 @@ def test_files_that_a_stopped_step_leaves_open_are_put_back():
     assert (Path("1.txt").read_text(), Path("all.txt").read_text().split()) == ("32\n", ["32", "32", "32", "24"])
 
 
+def test_counters_in_a_class_or_a_closure_count_only_the_real_steps():
+    steps = 0
+
+    class Counting(Module):
+        total = 0
+
+        def validation_step(self, batch):
+            nonlocal steps
+            steps += 1
+            type(self).total += 1
+            F.cross_entropy(self(batch[0]), batch[1])
+
+    trainer(TCAVCallback(concepts())).validate(Counting(), loader(), verbose=False)
+    assert (steps, Counting.total) == (4, 4)
+
+
 def test_a_handler_that_the_step_adds_is_added_once():
     class Logging(Module):
         handler = None

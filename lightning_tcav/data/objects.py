@@ -73,7 +73,8 @@ def _held_by(thing: object) -> Iterable[object]:
     if isinstance(thing, FunctionType):
         return _used_by(thing) if _is_users(thing) else ()
     if isinstance(thing, type):
-        return [value for base in thing.__mro__ if _is_users(base) for value in vars(base).values()]
+        bases = [base for base in thing.__mro__ if _is_users(base)]
+        return [*bases, *(value for base in bases for value in vars(base).values())]
     is_open = _is_users(type(thing)) or isinstance(thing, Dataset)
     return (vars(thing),) if is_open and hasattr(thing, "__dict__") and not isinstance(thing, Tensor) else ()
 

@@ -2,9 +2,10 @@
 
 import dis
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from operator import is_
 from types import CodeType, FunctionType
@@ -100,16 +101,42 @@ def _undo_for(thing: object) -> Undo | None:
     if type(thing) is random.Random:
         return partial(thing.setstate, thing.getstate())
     if isinstance(thing, FunctionType) and is_in_project(thing.__code__.co_filename):
-        rebound = {
-            name: thing.__globals__[name] for name in _rebound_globals(thing.__code__) & thing.__globals__.keys()
-        }
-        return partial(thing.__globals__.update, rebound) if rebound else None
+        return _undo_for_variables(thing)
+    if isinstance(thing, type) and is_in_project(getattr(sys.modules.get(thing.__module__), "__file__", "")):
+        return partial(_reset_attributes, thing, dict(vars(thing)))
     return None
 
 
+def _undo_for_variables(function: FunctionType) -> Undo | None:
+    """For those that it assigns to with `global` or `nonlocal`."""
+    assigned, space = _assigned_variables(function.__code__), function.__globals__
+    saved_globals = {name: space[name] for name in assigned["STORE_GLOBAL"] & space.keys()}
+    saved_cells = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name in assigned["STORE_DEREF"]:
+            with suppress(ValueError):  # The variable has no value yet.
+                saved_cells.append((cell, cell.cell_contents))
+
+    def undo() -> None:
+        space.update(saved_globals)
+        for cell, value in saved_cells:
+            cell.cell_contents = value
+
+    return undo if saved_globals or saved_cells else None
+
+
 @cache
-def _rebound_globals(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_GLOBAL"}
+def _assigned_variables(code: CodeType) -> dict[str, set[str]]:
+    steps = list(dis.get_instructions(code))
+    return {kind: {step.argval for step in steps if step.opname == kind} for kind in ("STORE_GLOBAL", "STORE_DEREF")}
+
+
+def _reset_attributes(owner: type, saved: dict[str, object]) -> None:
+    for name in vars(owner).keys() - saved.keys():
+        delattr(owner, name)
+    for name, value in saved.items():
+        if vars(owner).get(name) is not value:
+            setattr(owner, name, value)
 
 
 def _refill_dict(container: dict[object, object], saved: dict[object, object]) -> None:
