@@ -106,6 +106,12 @@ def test_a_comparison_shows_before_and_after_and_nothing_in_place_of_a_failure(s
     assert page.locator(".table").count() == 1
 
 
+def test_a_tiny_p_value_is_not_shown_as_zero(show):
+    result = tcav(Known(), table(), {"first": Concept(edit=lambda x: x + 2 * torch.eye(8)[0])}, layers=["hidden"])
+    assert result.to_frame("reliance")["p_adjusted"][0] < 1e-6
+    assert cells(show(result), "reliance")[0][7] == "<0.001"
+
+
 def test_a_discovery_shows_each_candidates_examples_and_maps(show):
     page = show(discover(marked_net(), marked_images(300)[:2], candidates=2))
     assert page.inner_text(".statement").startswith("Candidate 1 is in")

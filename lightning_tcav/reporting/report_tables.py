@@ -16,11 +16,12 @@ class Column(NamedTuple):
     meaning: str = ""
     digits: int | None = None  # `None` for text.
     scale: float = 1
+    least: float | None = None  # Smaller values are shown as "<" this, where a zero would mislead.
 
 
 _CONCEPT, _LAYER, _CLASS = Column("concept", "concept"), Column("layer", "layer"), Column("target", "class")
 _COUNT = Column("n", "examples", "How many examples the row rests on.", 0)
-_P = Column("p_adjusted", "p", "How often chance would give so strong a row anywhere in the table.", 3)
+_P = Column("p_adjusted", "p", "How often chance would give so strong a row anywhere in the table.", 3, least=0.001)
 _SCORES = (
     Column("score", "score", "The share of the class's examples whose output rises along the concept's direction.", 2),
     Column("score_low", "from", "The score's 95% interval.", 2),

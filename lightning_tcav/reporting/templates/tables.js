@@ -35,11 +35,17 @@ for (const box of document.querySelectorAll(".table")) {
     find(".next").disabled = start + PAGE_SIZE >= matching.length;
   }
 
+  function numberText(value, { digits, least }) {
+    if (value === null) return "–";
+    if (least !== null && value < least) return `<${least}`;
+    return Number(value.toFixed(digits)).toFixed(digits); // Rounding first keeps the minus off a zero.
+  }
+
   function rowElement(row) {
     const element = document.createElement("tr");
     row.forEach((value, index) => {
       const cell = element.insertCell(), { digits } = columns[index];
-      cell.textContent = digits === null ? value : value === null ? "–" : Number(value.toFixed(digits)).toFixed(digits);
+      cell.textContent = digits === null ? value : numberText(value, columns[index]);
       cell.className = digits !== null ? "number" : value.length > 24 ? "long" : "";
     });
     return element;
