@@ -3,7 +3,6 @@
 import os
 import sys
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
 from helpers import Module, concepts, mlp, table, trainer
@@ -11,7 +10,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_tcav import Concept, ConceptUnlearning, TCAVCallback
 from lightning_tcav.engine import matrices
-from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.model.probe import Probe
 
 
@@ -84,17 +82,6 @@ def save(run, name, result):
     result.save(f"{name}-{run.global_rank}.json")
 
 
-def merge_unequal_batches(rank, size):
-    """Batches of graphs cannot be filled up, so the ranks reach the size for a merge at different times."""
-    whole = torch.arange(20.0 * size * size).repeat(10, 1).T
-    shared = matrices.SharedMatrices(Ranks(rank, size), len(whole), [10], whole.dtype, whole.device)
-    own = np.flatnonzero(np.sqrt(np.arange(len(whole)) // 20).astype(int) == rank)
-    for rows in np.array_split(own, 10):
-        shared.add(rows, [whole[rows]])
-        shared.merge_if_due()
-    assert torch.equal(shared.finish()[0], whole)
-
-
 def ddp(ranks, **settings):
     settings = {"devices": ranks, "strategy": "ddp"} | settings
     watchers, module = callbacks(), Gathering()
@@ -102,9 +89,6 @@ def ddp(ranks, **settings):
     for name, watcher in zip(("full", "capped"), watchers, strict=True):
         save(run, name, watcher.result)
     torch.save({"weights": module.net.state_dict()}, f"state-{run.global_rank}.pt")
-
-    if run.strategy.root_device.type == "cpu":
-        merge_unequal_batches(run.global_rank, run.world_size)
 
     watcher, sizes = TCAVCallback(concepts()), count_our_examples(module)
     run = trainer(watcher, use_distributed_sampler=False, **settings)
@@ -183,6 +167,31 @@ def unlearn(ranks, **settings):
         reliance, accuracy = judged(whole)
         assert abs(reliance) < 0.12 and accuracy > 0.74, (build, way, reliance, accuracy)
         assert run.strategy.broadcast(reliance) == reliance
+
+
+def graphs(ranks):
+    """Batches of graphs cannot be filled up, so the ranks bring unequal numbers of rows to each merge."""
+    import torch_geometric as pyg
+
+    class OnGraphs(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.gnn, self.head = pyg.nn.GIN(4, 8, 3), pyg.nn.MLP([8, 8, 2])
+
+        def validation_step(self, batch):
+            pooled = pyg.nn.global_add_pool(self.gnn(batch.x, batch.edge_index), batch.batch)
+            torch.nn.functional.cross_entropy(self.head(pooled), batch.y)
+
+    def graph(index, shift=0):
+        size = 5 + index % 7
+        return pyg.data.Data(torch.randn(size, 4) + shift, torch.randint(size, (2, 15)), y=torch.tensor([index % 2]))
+
+    torch.manual_seed(0)
+    module, items = OnGraphs(), [graph(index) for index in range(48)]
+    watcher = TCAVCallback({"c": [graph(index, 1) for index in range(12)]})
+    run = trainer(watcher, devices=ranks, strategy="ddp" if ranks > 1 else "auto")
+    run.validate(module, pyg.loader.DataLoader(items, 3 + 8 * run.global_rank), verbose=False)
+    save(run, f"graphs-on-{ranks}", watcher.result)
 
 
 def one_rank(weights, val=None, watchers=None):

@@ -55,6 +55,13 @@ def test_ddp(scenario, ranks):
     assert_same(TCAVResult.load("one-sided-1.json"), plain)
 
 
+def test_ranks_with_unequal_batches_of_graphs_agree_on_when_to_merge():
+    pytest.importorskip("torch_geometric")
+    launch("graphs", 2)
+    ranks_script.graphs(1)
+    assert_same(TCAVResult.load("graphs-on-2-1.json"), TCAVResult.load("graphs-on-1-0.json"))
+
+
 def test_unlearning_under_ddp_and_fsdp2():
     launch("unlearn", 2)
 

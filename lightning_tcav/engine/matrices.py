@@ -32,11 +32,11 @@ class SharedMatrices:
         """Take each matrix's vectors for `rows`, except where that is -1."""
         parts = [part.to(like.device).to(like.dtype) for part, like in zip(vectors, self._matrices, strict=True)]
         self._unmerged.update(row=torch.tensor(rows), vectors=torch.cat(parts, dim=1))
-        self._unmerged_rows += len(rows)
 
-    def merge_if_due(self) -> None:
-        """A collective. The ranks' counts differ where batches cannot be filled up, as with graphs."""
-        if sum(self._ranks.gather(self._unmerged_rows)) * self._row_bytes >= _MERGE_BYTES:
+    def merge_if_due(self, new_rows: int) -> None:
+        """A collective. `new_rows` is what all ranks have added since the last call, and must be the same on each."""
+        self._unmerged_rows += new_rows
+        if self._unmerged_rows * self._row_bytes >= _MERGE_BYTES:
             self._merge()
 
     def finish(self) -> list[Tensor]:

@@ -24,7 +24,7 @@ def run_passes(
     batch_size: int,
     compute: Callable[[Batch, Rows], T],
     keep: Callable[[T, Rows], None],
-    merge: Callable[[], None] = lambda: None,
+    merge: Callable[[int], None] = lambda _: None,
 ) -> int:
     """Call `keep(compute(batch, ids), ids)` until each wanted example has been in one batch. Others have the id -1.
 
@@ -34,26 +34,29 @@ def run_passes(
     If a batch proves too large, all go on with batches of half the size. Returns the size that fitted.
 
     Args:
-        merge: Called after each `keep` that succeeded on all ranks. Unlike `keep`, it may be a collective.
+        merge: Called after each `keep` that succeeded on all ranks, with the size of all ranks' batches together.
+            Unlike `keep`, it may be a collective.
     """
     ranks, layout = plan.runtime.ranks, plan.layout
     waiting = regrouped(plan, chunks, wanted, batch_size)
     while True:
-        with ranks.together():
+        with ranks.together() as sizes:
             chunk = next(waiting, None)
-        size = max(ranks.gather(len(chunk.ids) if chunk else 0))
+            sizes.append(len(chunk.ids) if chunk else 0)
+        size = max(sizes)
         if not size:
             return batch_size
-        with ranks.together():
+        with ranks.together() as fitted:
             # A model that calls `squeeze()` would lose the batch axis of a single example.
             batch = layout.filled(chunk.batch if chunk else plan.filler, max(size, min(2, batch_size)))
             ids = np.full(layout.size_of(batch), -1)
             ids[: len(chunk.ids) if chunk else 0] = chunk.ids if chunk else ()
             outcome = _unless_too_large(plan, compute, batch, ids)
-        if all(ranks.gather(bool(outcome))):
+            fitted.append(bool(outcome))
+        if all(fitted):
             with ranks.together():
                 keep(outcome.pop(), ids)
-            merge()
+            merge(size * ranks.size)
         else:
             batch_size = len(ids) // 2
             waiting = regrouped(plan, chain([chunk] if chunk else [], waiting), wanted, batch_size)

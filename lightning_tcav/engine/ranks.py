@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
 from torchmetrics import Metric
@@ -11,6 +11,14 @@ from torchmetrics import Metric
 from lightning_tcav.errors import TCAVError
 
 T = TypeVar("T")
+
+
+class _Outcome(NamedTuple):
+    """How one rank's part of a `together` block ended."""
+
+    numbers: list[int]
+    failure: str = ""
+    kind: type[Exception] = RuntimeError
 
 
 @dataclass(frozen=True)
@@ -40,15 +48,20 @@ class Ranks:
         metric.sync(distributed_available=lambda: self.size > 1)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Make a failure on one rank a failure on all, so that none waits at the next collective."""
+    def together(self) -> Iterator[list[int]]:
+        """Make a failure on one rank a failure on all, so that none waits at the next collective.
+
+        Yields a list for numbers to share in the same exchange. After the block, it holds those of all ranks.
+        """
+        numbers: list[int] = []
         try:
-            yield
+            yield numbers
         except Exception as error:
-            self.gather(
-                (type(error) if isinstance(error, TCAVError) else RuntimeError, f"{type(error).__name__}: {error}")
-            )
+            kind = type(error) if isinstance(error, TCAVError) else RuntimeError
+            self.gather(_Outcome([], f"{type(error).__name__}: {error}", kind))
             raise
-        for rank, (kind, failure) in enumerate(self.gather((RuntimeError, ""))):
-            if failure:
-                raise kind(f"rank {rank} failed with {failure}")
+        outcomes = self.gather(_Outcome(numbers))
+        for rank, outcome in enumerate(outcomes):
+            if outcome.failure:
+                raise outcome.kind(f"rank {rank} failed with {outcome.failure}")
+        numbers[:] = [number for outcome in outcomes for number in outcome.numbers]
