@@ -3,6 +3,7 @@
 import os
 import sys
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from helpers import Module, concepts, mlp, table, trainer
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_tcav import Concept, ConceptUnlearning, TCAVCallback
 from lightning_tcav.engine import matrices
+from lightning_tcav.engine.ranks import Ranks
 from lightning_tcav.model.probe import Probe
 
 
@@ -82,6 +84,17 @@ def save(run, name, result):
     result.save(f"{name}-{run.global_rank}.json")
 
 
+def merge_unequal_batches(rank, size):
+    """Every row arrives exactly, although each rank brings another number of rows to a merge."""
+    whole = torch.arange(20.0 * size * size).repeat(10, 1).T
+    shared = matrices.SharedMatrices(Ranks(rank, size), len(whole), [10], whole.dtype, whole.device)
+    own = np.flatnonzero(np.sqrt(np.arange(len(whole)) // 20).astype(int) == rank)
+    for rows in np.array_split(own, 10):
+        shared.add(rows, [whole[rows]])
+        shared.merge_if_due(len(whole) // 10)
+    assert torch.equal(shared.finish()[0], whole)
+
+
 def ddp(ranks, **settings):
     settings = {"devices": ranks, "strategy": "ddp"} | settings
     watchers, module = callbacks(), Gathering()
@@ -89,6 +102,9 @@ def ddp(ranks, **settings):
     for name, watcher in zip(("full", "capped"), watchers, strict=True):
         save(run, name, watcher.result)
     torch.save({"weights": module.net.state_dict()}, f"state-{run.global_rank}.pt")
+
+    if run.strategy.root_device.type == "cpu":
+        merge_unequal_batches(run.global_rank, run.world_size)
 
     watcher, sizes = TCAVCallback(concepts()), count_our_examples(module)
     run = trainer(watcher, use_distributed_sampler=False, **settings)
